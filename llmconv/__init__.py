@@ -1,0 +1,1 @@
+"""Convert causal language models for AWS Neuron and DeepSpeed."""

@@ -1,0 +1,1 @@
+"""Plans, rewrites, the writer, and the two targets."""

@@ -1,0 +1,1 @@
+"""The manifest, staging, stores and report files. Nothing here imports torch."""

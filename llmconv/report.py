@@ -1,0 +1,115 @@
+"""The result of a conversion or a check. `--json` prints it."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from llmconv.options import Level, Options
+
+Verdict = Literal["pass", "warn", "fail", "unchecked", "error"]
+Severity = Literal["info", "warning", "error"]
+Stage = Literal["embedding", "attention", "mlp", "head"]
+Check = Literal["digests", "structure", "logic", "half-arithmetic", "precision", "agreement"]
+
+
+class Place(BaseModel):
+    """A stage of the model. `layer` is None for the embedding and the head."""
+
+    model_config = ConfigDict(frozen=True)
+
+    stage: Stage
+    layer: int | None = None
+
+    def __str__(self) -> str:
+        if self.layer is None:
+            return f"the {self.stage}"
+        return f"layer {self.layer}'s {'MLP' if self.stage == 'mlp' else 'attention'}"
+
+    def order(self) -> tuple[bool, int, bool]:
+        """Sorts places as a token passes them."""
+        return self.stage == "head", -1 if self.layer is None else self.layer, self.stage == "mlp"
+
+
+class Finding(BaseModel):
+    code: str
+    severity: Severity
+    message: str
+    check: Check | None = None
+    place: Place | None = None
+
+
+class Rewrite(BaseModel):
+    """A change to the weights that keeps the model's function."""
+
+    name: str
+    description: str
+
+
+class SourceIdentity(BaseModel):
+    location: str  # a Hub id, or a folder's absolute path
+    revision: str | None = None  # the commit, for a Hub id
+    model_type: str
+    config_sha256: str
+    files: dict[str, int]  # each weight file that was read, and its size
+
+
+class StageError(BaseModel):
+    """The logic check's worst token at one stage. `error` is None where it is not finite."""
+
+    place: Place
+    error: float | None
+    threshold: float | None
+
+
+class LayerFigures(BaseModel):
+    """None stands for a figure that does not apply, or is not finite."""
+
+    layer: int
+    half_ratio: float | None = None  # the median error at the real dtype, over the source layer's own
+    headroom: float | None = None  # f16's largest value over the layer's largest
+    peak_score: float | None = None  # the largest attention score, by magnitude
+
+
+class Precision(BaseModel):
+    """End to end at the real dtype, against the source in f32. The KL figures are None where logits are not finite."""
+
+    mean_kl: float | None
+    top1: float | None
+    tokens: int
+    kl_by_position: list[tuple[int, float | None]] = []
+
+
+class RuntimeRun(BaseModel):
+    """A run of the probes on a real runtime."""
+
+    level: Level
+    details: dict[str, str]  # hardware and versions
+    precision: Precision | None = None
+    agreement: float | None = None  # the worst band's distance from the emulator, over its limit
+
+
+class Report(BaseModel):
+    verdict: Verdict
+    artifact: str | None = None
+    evidence: list[Level] = []
+    runtime_class: str | None = None
+    first_fault: Place | None = None
+    findings: list[Finding] = []
+    precision: Precision | None = None
+    source: SourceIdentity | None = None
+    options: Options | None = None
+    rewrites: list[Rewrite] = []
+    stages: list[StageError] = []
+    layers: list[LayerFigures] = []
+    runs: list[RuntimeRun] = []
+    not_checked: list[str] = []
+    limits: list[str] = []
+    load_lines: str | None = None  # Python that loads the artifact
+    report_file: str | None = None
+    up_to_date: bool = False
+    plan: dict[str, list[str]] | None = None  # after --dry-run: each file, and the tensors that it would hold
+
+
+def verdict_of(findings: list[Finding]) -> Verdict:
+    severities = {finding.severity for finding in findings}
+    return "fail" if "error" in severities else "warn" if "warning" in severities else "pass"

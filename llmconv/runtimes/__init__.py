@@ -1,0 +1,1 @@
+"""What executes an artifact from its files alone: the emulators and the real runtimes."""

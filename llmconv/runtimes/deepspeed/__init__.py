@@ -1,0 +1,1 @@
+"""DeepSpeed inference: its file layout, an emulator of its kernels, and a driver for the kernels themselves."""
