@@ -1,0 +1,60 @@
+"""A report in the forms that CI systems display."""
+
+from typing import get_args
+from xml.etree import ElementTree
+
+from llmconv.release import wording
+from llmconv.release.markdown import summary as markdown
+from llmconv.report import Check, Finding, Report
+
+__all__ = ["junit", "markdown"]
+
+
+def junit(report: Report) -> str:
+    """One test case for each check, and one for the verdict, which holds the findings of no particular check."""
+    title = wording.printable(wording.title(report))
+    suite = ElementTree.Element("testsuite", name=title)
+    for check in (*get_args(Check), None):
+        findings = [finding for finding in report.findings if finding.check == check]
+        errors = [finding for finding in findings if finding.severity == "error"]
+        case = ElementTree.SubElement(suite, "testcase", classname=title, name=check or "verdict")
+        if check is None and report.verdict in ("fail", "error"):
+            _outcome(case, "failure" if report.verdict == "fail" else "error", errors, wording.VERDICTS[report.verdict])
+        elif errors:
+            _outcome(case, "failure", errors, "")
+        elif check is None and report.verdict == "unchecked":
+            _outcome(case, "skipped", [], wording.VERDICTS["unchecked"])
+        elif check is not None and not findings and not _ran(check, report):
+            _outcome(case, "skipped", [], "This check did not run.")
+        if remarks := [finding for finding in findings if finding.severity != "error"]:
+            ElementTree.SubElement(case, "system-out").text = _lines(remarks)
+    suite.set("tests", str(len(suite)))
+    for attribute, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
+        suite.set(attribute, str(len(suite.findall(f"testcase/{tag}"))))
+    root = ElementTree.Element("testsuites", suite.attrib)
+    root.append(suite)
+    ElementTree.indent(root)
+    return '<?xml version="1.0" encoding="utf-8"?>\n' + ElementTree.tostring(root, encoding="unicode") + "\n"
+
+
+def _ran(check: Check, report: Report) -> bool:
+    """A check counts as passed only where the report shows that it ran."""
+    accepted = report.verdict in ("pass", "warn") and "emulator" in report.evidence
+    half = report.options is not None and report.options.dtype != "f32"
+    return {
+        "digests": report.up_to_date,
+        "structure": accepted or bool(report.stages),
+        "logic": accepted or bool(report.stages),
+        "half-arithmetic": (accepted and half) or any(layer.half_ratio is not None for layer in report.layers),
+        "precision": report.precision is not None,
+        "agreement": bool(report.runs),
+    }[check]
+
+
+def _outcome(case: ElementTree.Element, tag: str, findings: list[Finding], otherwise: str) -> None:
+    message = wording.printable(findings[0].message) if findings else otherwise
+    ElementTree.SubElement(case, tag, message=message).text = _lines(findings)
+
+
+def _lines(findings: list[Finding]) -> str:
+    return wording.printable("\n".join(f"{each.severity} ({each.code}): {each.message}" for each in findings))

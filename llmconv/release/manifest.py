@@ -1,0 +1,113 @@
+"""The manifest: what an artifact was made from, its verdict, and a digest of each of its other files."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Annotated, BinaryIO, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+
+from llmconv.errors import InputError
+from llmconv.options import Level, Options
+from llmconv.report import Finding, Precision, Report, Rewrite, RuntimeRun, SourceIdentity
+
+MANIFEST = "llmconv.json"
+REPORT = "llmconv-report.html"
+README = "README.md"
+FORMAT_VERSION = 1
+MAX_MANIFEST_BYTES = 64 * 2**20
+_CHUNK_BYTES = 2**20
+
+
+class FileDigest(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    sha256: str = Field(pattern="^[0-9a-f]{64}$")
+    size: int = Field(ge=0)
+
+
+def _inside(name: str) -> str:
+    if name == MANIFEST or "\\" in name or not name.isprintable() or {"", ".", ".."} & set(name.split("/")):
+        raise ValueError(f"{name!r} is not the name of another file inside the folder")
+    return name
+
+
+class Manifest(BaseModel):
+    format_version: Literal[1] = 1
+    tools: dict[str, str]
+    source: SourceIdentity
+    options: Options
+    runtime_class: str | None = None
+    rewrites: list[Rewrite] = []
+    verdict: Literal["pass", "warn", "fail", "unchecked"]
+    evidence: list[Level] = []
+    runs: list[RuntimeRun] = []
+    findings: list[Finding] = []
+    precision: Precision | None = None
+    not_checked: list[str] = []
+    limits: list[str] = []
+    load_lines: str | None = None
+    files: dict[Annotated[str, AfterValidator(_inside)], FileDigest] = Field(min_length=1)
+
+    def report(self, artifact: str) -> Report:
+        """The recorded result, for the artifact at this path or URL."""
+        return Report(artifact=artifact, **self.model_dump(exclude={"format_version", "tools", "files"}))
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = Path(folder, MANIFEST)
+    if not path.is_file():
+        raise InputError("no-manifest", f"{folder} has no {MANIFEST}, so it is no llmconv artifact. Check the path.")
+    with path.open("rb") as stream:
+        return parse_manifest(stream.read(MAX_MANIFEST_BYTES + 1), str(path))
+
+
+def parse_manifest(content: bytes, where: str) -> Manifest:
+    def corrupt(cause: object) -> InputError:
+        return InputError("bad-manifest", f"{where} is corrupt: {cause}. Copy the artifact again, or convert again.")
+
+    if len(content) > MAX_MANIFEST_BYTES:
+        raise corrupt(f"it is larger than {MAX_MANIFEST_BYTES // 2**20} MiB")
+    try:
+        fields = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise corrupt(error) from None
+    version = fields.get("format_version") if isinstance(fields, dict) else None
+    if not isinstance(version, int):
+        raise corrupt("it gives no format_version")
+    if version > FORMAT_VERSION:
+        raise InputError(
+            "newer-format",
+            f"{where} has format version {version}, and this llmconv reads version {FORMAT_VERSION}. Upgrade llmconv.",
+        )
+    try:
+        return Manifest.model_validate_json(content)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise corrupt(f"at {'.'.join(map(str, first['loc']))!r}: {first['msg']}") from None
+
+
+def digest_file(path: Path) -> FileDigest:
+    with open(path, "rb") as stream:
+        return digest_stream(stream)
+
+
+def digest_stream(stream: BinaryIO) -> FileDigest:
+    digest, size = hashlib.sha256(), 0
+    while chunk := stream.read(_CHUNK_BYTES):
+        digest.update(chunk)
+        size += len(chunk)
+    return FileDigest(sha256=digest.hexdigest(), size=size)
+
+
+def list_files(folder: Path) -> dict[str, int | None]:
+    """The size of each file by POSIX relative path: None for a pipe, a broken link or a link to a folder."""
+    sizes: dict[str, int | None] = {}
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.is_dir(follow_symlinks=False):
+                sizes |= {f"{entry.name}/{name}": size for name, size in list_files(Path(entry.path)).items()}
+            else:
+                sizes[entry.name] = entry.stat().st_size if os.path.isfile(entry.path) else None
+    return sizes

@@ -1,0 +1,73 @@
+"""Give a folder of weights its README, its report and its manifest."""
+
+import os
+import platform
+import shutil
+from importlib import metadata
+from pathlib import Path
+
+from llmconv.errors import ArtifactError
+from llmconv.release.html import render
+from llmconv.release.manifest import (
+    MANIFEST,
+    README,
+    REPORT,
+    FileDigest,
+    Manifest,
+    digest_file,
+    list_files,
+    read_manifest,
+)
+from llmconv.release.markdown import readme
+from llmconv.release.staging import Staging
+from llmconv.report import Report
+from llmconv.version import __version__
+
+
+def seal(folder: Path, report: Report, known: dict[str, FileDigest] | None = None) -> None:
+    """`known` holds the digests that were taken while the files were written."""
+    known = known or {}
+    names = list_files(folder).keys() - {MANIFEST, README, REPORT}
+    tools = {"llmconv": __version__, "python": platform.python_version()}
+    tools |= {name: metadata.version(name) for name in ("torch", "transformers", "safetensors")}
+    _describe(folder, report, tools, {name: known.get(name) or digest_file(folder / name) for name in names})
+
+
+def record(folder: Path, report: Report, checked: Manifest | None = None) -> None:
+    """Replace a published artifact's verdict. `checked` is the manifest that it had when the checks began.
+
+    The weights keep their recorded digests, so a changed or added file is never adopted.
+    """
+    with Staging(folder, None, force=True) as staging:
+        manifest = read_manifest(staging.output)
+        if checked is not None and manifest != checked:
+            raise ArtifactError(
+                "artifact-changed", f"{folder} was replaced while it was being checked. Validate it again."
+            )
+        # Three files cannot change in one step. A twin made of hard links stands in while the folder is rewritten;
+        # the folder itself then returns, since it may be someone's working directory.
+        shutil.copytree(staging.output, staging.folder, symlinks=True, copy_function=_link, dirs_exist_ok=True)
+        staging.publish()
+        _describe(staging.folder, report, manifest.tools, manifest.files)
+        staging.publish()
+
+
+def _describe(folder: Path, report: Report, tools: dict[str, str], files: dict[str, FileDigest]) -> None:
+    _write(folder / README, readme(report))
+    _write(folder / REPORT, render(report))
+    files = files | {name: digest_file(folder / name) for name in (README, REPORT)}
+    recorded = report.model_dump(include=set(Manifest.model_fields))
+    manifest = Manifest(tools=tools, files=dict(sorted(files.items())), **recorded)
+    _write(folder / MANIFEST, manifest.model_dump_json(indent=1) + "\n")
+
+
+def _write(path: Path, text: str) -> None:
+    path.unlink(missing_ok=True)  # never write through a link
+    path.write_bytes(text.encode())
+
+
+def _link(source: str, destination: str) -> None:
+    try:
+        os.link(source, destination)
+    except OSError:  # a file system without hard links, or another user's file
+        shutil.copy2(source, destination)

@@ -1,0 +1,174 @@
+"""Build a folder beside the output and swap it in, so that the output is always one whole artifact."""
+
+import ctypes
+import errno
+import fcntl
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from llmconv.errors import InputError, MachineError
+from llmconv.release.manifest import REPORT, Manifest, read_manifest
+from llmconv.report import Report
+
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
+
+
+class Staging:
+    """The sole right to replace `output`, for the length of a `with` block. `existing` is the artifact there now."""
+
+    def __init__(self, output: Path, source: Path | None, force: bool) -> None:
+        # Resolved, so that every spelling of an output shares one lock, and a link to it stays a link.
+        self.output = Path(os.path.realpath(output))
+        self.existing: Manifest | None = None
+        self._source = None if source is None else Path(os.path.realpath(source))
+        self._force = force
+        parent, name = self.output.parent, self.output.name
+        self.folder = parent / f".{name}.llmconv-staging"
+        self._aside = parent / f".{name}.llmconv-old"
+        self._lock = parent / f".{name}.llmconv-lock"
+        self._failure_report = parent / f"{name}.{REPORT}"
+
+    def __enter__(self) -> "Staging":
+        self._refuse_place()
+        self.output.parent.mkdir(parents=True, exist_ok=True)
+        with ExitStack() as stack:
+            stack.enter_context(_locked(self._lock, self.output))
+            stack.callback(self._recover)
+            self._recover()
+            self.existing = self._inspect()
+            self.folder.mkdir()
+            self._cleanup = stack.pop_all()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._cleanup.close()
+
+    def require_replaceable(self) -> None:
+        if self.existing is not None and not self._force:
+            raise InputError(
+                "output-exists",
+                f"{self.output} already holds an artifact, and it is not the one asked for or has changed. "
+                "Pass --force to replace the whole folder, or choose another.",
+            )
+
+    def require_space(self, n_bytes: int) -> None:
+        free = shutil.disk_usage(self.folder).free
+        if free < n_bytes:
+            kept = " The old artifact is kept until the new one is whole." if self.existing else ""
+            raise MachineError(
+                "no-space",
+                f"{self.output} needs {n_bytes / 1e6:,.1f} MB, and its disk has {free / 1e6:,.1f} MB free.{kept} "
+                "Free some space, or choose a folder on another disk.",
+            )
+
+    def clear(self) -> None:
+        shutil.rmtree(self.folder)
+        self.folder.mkdir()
+
+    def publish(self) -> None:
+        """Make `folder` the output. The artifact that it replaces, if any, lies in `folder` until the block ends."""
+        for path in (*self.folder.rglob("*"), self.folder):
+            _flush(path)
+        # The lock binds only llmconv: anything else may have written to the output since the block began.
+        self.existing = self._inspect()
+        self.require_replaceable()
+        if self.existing is None:
+            os.rename(self.folder, self.output)
+        elif not _exchange(self.folder, self.output):
+            os.rename(self.output, self._aside)
+            os.rename(self.folder, self.output)
+            os.rename(self._aside, self.folder)
+        _flush(self.output.parent)
+        self._failure_report.unlink(missing_ok=True)
+
+    def leave_report(self, report: Report) -> Path:
+        """Write a failed run's report beside the output."""
+        from llmconv.release.html import render
+
+        self._failure_report.unlink(missing_ok=True)
+        self._failure_report.write_text(render(report), encoding="utf-8")
+        return self._failure_report
+
+    def _refuse_place(self) -> None:
+        if self._source is not None and self._source.is_relative_to(self.output):
+            relation = "is" if self._source == self.output else "holds"
+            raise InputError(
+                "output-is-source", f"{self.output} {relation} the source, which is never replaced. Name a new folder."
+            )
+        if os.path.ismount(self.output):
+            raise InputError(
+                "output-is-mount",
+                f"{self.output} is a mount point, so it cannot be replaced in one step. "
+                "Keep the artifact in a folder inside the mount.",
+            )
+
+    def _inspect(self) -> Manifest | None:
+        if _vacant(self.output):
+            return None
+        try:
+            return read_manifest(self.output)
+        except InputError as error:
+            if error.code == "newer-format":
+                raise
+            raise InputError(
+                "output-not-artifact",
+                f"{self.output} exists and has no readable llmconv manifest, so it is never replaced, "
+                "even with --force. Name a new folder, or remove this one yourself.",
+            ) from None
+
+    def _recover(self) -> None:
+        """Undo a swap that stopped halfway, and remove whatever is staged."""
+        shutil.rmtree(self.folder, ignore_errors=True)
+        if self._aside.exists():
+            # Deleted only under the staging name, so that what lies aside is always whole.
+            os.rename(self._aside, self.output if self._inspect() is None else self.folder)
+            shutil.rmtree(self.folder, ignore_errors=True)
+
+
+@contextmanager
+def _locked(path: Path, output: Path) -> Iterator[None]:
+    """A lock that dies with its process, and whose file is removed on release."""
+    while True:
+        with open(path, "ab") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(
+                    "output-busy", f"Another llmconv run is writing {output}. Wait for it, or name another folder."
+                ) from None
+            # The last holder may have removed the file since it was opened, and a lock on that one excludes nobody.
+            if os.fstat(file.fileno()).st_nlink:
+                try:
+                    yield
+                finally:
+                    path.unlink(missing_ok=True)
+                return
+
+
+def _vacant(path: Path) -> bool:
+    return not os.path.lexists(path) or (path.is_dir() and not any(path.iterdir()))
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swap two folders in one step. False where the system or the file system, such as NFS, cannot."""
+    renameat2 = getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)
+    if renameat2 is None:
+        return False
+    if renameat2(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0:
+        return True
+    code = ctypes.get_errno()
+    if code in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):
+        return False
+    raise OSError(code, os.strerror(code), str(second))

@@ -1,0 +1,73 @@
+"""Compare an artifact's files with its manifest. No model is run."""
+
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from llmconv import progress
+from llmconv.errors import InputError
+from llmconv.release.manifest import MANIFEST, FileDigest, Manifest, digest_file, list_files, read_manifest
+from llmconv.report import Finding, Report
+
+_THREADS = 4
+_MAX_NAMED = 20
+
+
+def verify(location: str) -> Report:
+    folder = Path(location)
+    if not folder.is_dir():
+        raise InputError("no-artifact", f"{location} is not a folder. Check the path.")
+    try:
+        manifest = read_manifest(folder)
+    except InputError as error:
+        if error.code == "newer-format":
+            raise
+        return Report(verdict="fail", findings=[_finding(error.code, error.message)])
+    return judge(manifest, location, digest_findings(folder, manifest))
+
+
+def judge(manifest: Manifest, location: str, findings: list[Finding]) -> Report:
+    """The recorded verdict, which holds only while the files are the ones that it was given for."""
+    report = manifest.report(location)
+    if findings:
+        report.verdict, report.findings = "fail", findings + report.findings
+    return report
+
+
+def digest_findings(folder: Path, manifest: Manifest) -> list[Finding]:
+    return compare(manifest, list_files(folder), lambda name: digest_file(folder / name))
+
+
+def is_bookkeeping(name: str) -> bool:
+    """What the Hub adds to a repository, and `git clone` or `hf download` to a copy of one."""
+    return name == ".gitattributes" or name.startswith((".git/", ".cache/huggingface/"))
+
+
+def compare(manifest: Manifest, sizes: Mapping[str, int | None], digest: Callable[[str], FileDigest]) -> list[Finding]:
+    files = manifest.files
+    alike = [name for name in files if sizes.get(name) == files[name].size]
+    intact = set()
+    with progress.step("Checking digests", sum(files[name].size for name in alike)) as advance:
+        with ThreadPoolExecutor(_THREADS) as pool:
+            for name, found in zip(alike, pool.map(digest, alike), strict=True):
+                advance(files[name].size)
+                if found == files[name]:
+                    intact.add(name)
+    extra = {name for name in sizes.keys() - files.keys() - {MANIFEST} if not is_bookkeeping(name)}
+    restore = "Copy the artifact again, or convert again with --force."
+    return [
+        *_each("file-changed", (files.keys() & sizes.keys()) - intact, f"differs from its digest. {restore}"),
+        *_each("file-missing", files.keys() - sizes.keys(), f"is missing. {restore}"),
+        *_each("file-extra", extra, "is not in the manifest, and a loader might read it. Move it out of the artifact."),
+    ]
+
+
+def _each(code: str, names: set[str], complaint: str) -> list[Finding]:
+    findings = [_finding(code, f"{name!r} {complaint}") for name in sorted(names)[:_MAX_NAMED]]
+    if len(names) > _MAX_NAMED:
+        findings.append(_finding(code, f"The same goes for {len(names) - _MAX_NAMED:,} more."))
+    return findings
+
+
+def _finding(code: str, message: str) -> Finding:
+    return Finding(code=code, severity="error", message=message, check="digests")

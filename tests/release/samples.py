@@ -1,0 +1,49 @@
+"""Small reports and artifacts. Releasing never looks inside a weight file, so these hold random bytes."""
+
+import random
+
+from llmconv.options import Options
+from llmconv.release.seal import seal
+from llmconv.report import Precision, Report, SourceIdentity
+
+WEIGHT = "pytorch_model.bin/p0.weight"
+OPTIONS = Options(target="neuron", degree=2, dtype="f16", max_length=128)
+SOURCE = SourceIdentity(location="/models/tiny", model_type="gpt2", config_sha256="0" * 64, files={"model.bin": 1})
+
+
+def report(**changes):
+    fields = {
+        "verdict": "pass",
+        "evidence": ["emulator"],
+        "runtime_class": "GPT2ForSampling",
+        "source": SOURCE,
+        "options": OPTIONS,
+        "precision": Precision(mean_kl=1.6e-5, top1=0.996, tokens=400),
+        "load_lines": "model = load('.')",
+    }
+    return Report(**fields | changes)
+
+
+def artifact(folder, seed=0, weights=3, size=4096, **changes):
+    (folder / "pytorch_model.bin").mkdir(parents=True)
+    (folder / "config.json").write_text("{}")
+    generator = random.Random(seed)
+    for index in range(weights):
+        (folder / f"pytorch_model.bin/p{index}.weight").write_bytes(generator.randbytes(size))
+    seal(folder, report(**changes))
+    return folder
+
+
+def contents(folder):
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def flip(path):
+    """Change one bit and keep the size."""
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+
+def codes(report):
+    return [finding.code for finding in report.findings]
