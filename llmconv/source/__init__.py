@@ -1,0 +1,1 @@
+"""Find, index and lazily read a checkpoint."""

@@ -1,0 +1,188 @@
+"""Read config.json into transformers' own config class, within stated limits."""
+
+import copy
+import json
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from llmconv.errors import InputError, UnsupportedError
+from llmconv.source.files import quote, reading, refuse_placeholder
+from llmconv.source.refusals import quantised
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+MAX_JSON_BYTES = 32 * 2**20
+MAX_LAYERS = 1024
+_LIMITS = {
+    name: limit
+    for limit, names in (
+        (MAX_LAYERS, "num_hidden_layers n_layer num_layers"),
+        (2**17, "hidden_size n_embd n_embed word_embed_proj_dim"),
+        (2**20, "intermediate_size n_inner ffn_dim"),
+        (2**12, "num_attention_heads n_head num_heads num_key_value_heads"),
+        (2**14, "head_dim rotary_dim"),
+        (2**11, "num_local_experts num_experts num_experts_per_tok"),
+        (2**22, "vocab_size"),
+        (2**27, "max_position_embeddings n_positions window_size"),
+        (2**17, "num_labels"),
+    )
+    for name in names.split()
+}
+# These choose kernels, which transformers may fetch from the Hub, or what a call returns. None changes the model.
+_RUN_SETTINGS = ("attn_implementation", "experts_implementation", "output_attentions", "output_hidden_states")
+_DTYPES = ("float16", "bfloat16", "float32", "float64")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    return parse_json(read_limited(path), path)
+
+
+def read_limited(path: Path) -> bytes:
+    with reading(path) as file:
+        refuse_placeholder(path, file)
+        data = file.read(MAX_JSON_BYTES + 1)
+    if len(data) > MAX_JSON_BYTES:
+        raise InputError(
+            "past-limit", f"{path} is past the limit of {MAX_JSON_BYTES >> 20} MiB. Check that it is the right file."
+        )
+    return data
+
+
+def parse_json(data: bytes, path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise InputError("bad-json", f"{path} is not valid JSON: {error}. Correct it, or download it again.") from error
+    if not isinstance(content, dict):
+        raise InputError("bad-json", f"{path} does not hold a JSON object. Check that it is the right file.")
+    return content
+
+
+def check_model_kind(raw: dict[str, Any], path: Path, supported: Collection[str]) -> None:
+    """Refuse all but an unquantised causal language model of a supported type that transformers' own code runs."""
+    from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+
+    kind = _model_type(raw, path)
+    for name in ("quantization_config", "quantization", "compression_config"):
+        if raw.get(name):
+            raise quantised(path.parent, f"its {path.name} has a {name}")
+
+    auto_map = raw.get("auto_map")
+    own_code = isinstance(auto_map, dict) and auto_map.keys() & {"AutoConfig", "AutoModel", "AutoModelForCausalLM"}
+    if own_code and (kind in supported or kind not in CONFIG_MAPPING_NAMES):
+        way_out = (
+            f"If transformers' own {kind} code computes the same, remove auto_map from a copy of the config."
+            if kind in supported
+            else "Use a release of the model that transformers runs without trust_remote_code."
+        )
+        raise InputError(
+            "remote-code", f"{path} asks for the model's own code (auto_map), which llmconv never runs. {way_out}"
+        )
+
+    if evidence := _why_not_causal(raw, kind, supported):
+        raise InputError(
+            "not-causal-lm",
+            f"{path} is not a causal language model: {evidence}. "
+            "Give a decoder-only model that AutoModelForCausalLM loads.",
+        )
+    if kind not in supported:
+        raise UnsupportedError(
+            "unsupported-model-type",
+            f"{path} has the model_type {quote(kind)}, which llmconv cannot convert. "
+            f"It supports {', '.join(sorted(supported))}.",
+        )
+
+
+def parse_config(raw: dict[str, Any], path: Path) -> "PreTrainedConfig":
+    from transformers.models.auto.configuration_auto import CONFIG_MAPPING
+
+    kind = _model_type(raw, path)
+    if kind not in CONFIG_MAPPING:
+        raise _bad(path, f"transformers does not know the model_type {quote(kind)}")
+    config_class = CONFIG_MAPPING[kind]
+    _check_limits(raw, path)
+    for name in raw:
+        # transformers sets every entry as an attribute, even over the class's own machinery.
+        if name == "attribute_map" or name.startswith("__") or callable(getattr(config_class, name, None)):
+            raise _bad(path, f"{quote(name)} is not a setting")
+    for name in ("per_layer_config", "configuration_files"):
+        if raw.get(name):
+            raise UnsupportedError(
+                "unsupported-setting",
+                f"{path} has {name}, which overrides its other settings. llmconv needs one config for every layer.",
+            )
+
+    settings = {name: value for name, value in raw.items() if name.lstrip("_") not in _RUN_SETTINGS}
+    for name in ("dtype", "torch_dtype"):
+        if settings.get(name) not in _DTYPES:  # the tensors decide the dtype, so a strange claim does no harm
+            settings.pop(name, None)
+    try:
+        config = config_class.from_dict(copy.deepcopy(settings))
+    except Exception as error:  # a bad value can raise anything in there
+        raise _bad(path, f"transformers refuses it: {quote(' '.join(str(error).split()))}") from error
+
+    if kind == "mistral" and (layer_types := raw.get("layer_types")):
+        plain = "full_attention" if config.sliding_window is None else "sliding_attention"
+        if layer_types != [plain] * config.num_hidden_layers:
+            raise UnsupportedError(
+                "unsupported-setting",
+                f"{path} has layer_types, so transformers runs it as the model_type 'ministral'. "
+                "llmconv converts Mistral only with one sliding_window for every layer.",
+            )
+    return config
+
+
+def _model_type(raw: dict[str, Any], path: Path) -> str:
+    kind = raw.get("model_type")
+    if not isinstance(kind, str) or not kind:
+        raise InputError(
+            "bad-config", f"{path} names no model_type. Use the config.json that save_pretrained() wrote for the model."
+        )
+    return kind
+
+
+def _why_not_causal(raw: dict[str, Any], kind: str, supported: Collection[str]) -> str | None:
+    classes = raw.get("architectures")
+    if isinstance(classes, list) and classes and all(re.search("For(?!CausalLM)[A-Z]", str(c)) for c in classes):
+        return f"its architecture is {quote(classes[0])}"
+    if raw.get("is_encoder_decoder"):
+        return "it has an encoder and a decoder"
+    if kind in supported:
+        return None
+    from transformers.models.auto import modeling_auto as auto
+    from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+
+    encoder = kind in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not raw.get("is_decoder")
+    if kind in CONFIG_MAPPING_NAMES and (encoder or kind not in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
+        return f"its model_type is {quote(kind)}"
+    return None
+
+
+def _check_limits(raw: dict[str, Any], path: Path) -> None:
+    """This comes before transformers, which builds lists as long as some of these values."""
+    for name, limit in _LIMITS.items():
+        value = raw.get(name)
+        if value is None:
+            continue
+        if type(value) is not int or value < (0 if name == "num_labels" else 1):
+            raise _bad(path, f"{name} is {quote(value)}, not a positive whole number")
+        if value > limit:
+            raise _past_limit(path, f"{name} is {quote(value)}", limit)
+    if raw["model_type"] == "gpt_neo" and raw.get("attention_types") is not None:
+        try:
+            layers = sum(max(len(kinds), 1) * max(repeats, 0) for kinds, repeats in raw["attention_types"])
+        except (TypeError, ValueError, OverflowError) as error:
+            raise _bad(path, 'attention_types is not of the form [[["global", "local"], 12]]') from error
+        if layers > MAX_LAYERS:
+            raise _past_limit(path, "attention_types describes too many layers", MAX_LAYERS)
+
+
+def _bad(path: Path, cause: str) -> InputError:
+    return InputError("bad-config", f"{path}: {cause}. Correct it, or restore the model's original config.")
+
+
+def _past_limit(path: Path, cause: str, limit: int) -> InputError:
+    return InputError("past-limit", f"{path}: {cause}, past llmconv's limit of {limit:,}. Check it against the model.")

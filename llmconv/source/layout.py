@@ -1,0 +1,38 @@
+"""Where a tensor's bytes lie in a file."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+MAX_HEADER_BYTES = 32 * 2**20
+
+
+class Layout(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements
+    start: int  # in bytes
+
+    @property
+    def nbytes(self) -> int:
+        """From the first element to the last, gaps included."""
+        if 0 in self.shape:
+            return 0
+        last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        return (last + 1) * self.dtype.itemsize
+
+
+def whole_numbers(values: object) -> tuple[int, ...]:
+    """A shape, strides or offsets from a header. Raises ValueError for what torch could not take."""
+    if not isinstance(values, list | tuple) or len(values) > 16:
+        raise ValueError("a shape or offset is not a short list")
+    if not all(type(value) is int and 0 <= value < 2**48 for value in values):
+        raise ValueError("a size or offset is out of range")
+    return tuple(values)
+
+
+def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    if math.prod(size or 1 for size in shape) >= 2**48:
+        raise ValueError("a shape is out of range")
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

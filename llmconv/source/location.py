@@ -1,0 +1,96 @@
+"""Where a model's files are: in a folder, or on the Hub."""
+
+import difflib
+import os
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from llmconv.errors import InputError, LlmconvError, MachineError
+from llmconv.source.refusals import gguf
+
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_LISTED_SUBFOLDERS = ("additional_chat_templates", "pytorch_model.bin")
+
+
+@dataclass
+class Location:
+    label: str  # a Hub id, or a folder's absolute path
+    folder: Path
+    names: frozenset[str]  # the files on offer, whether or not they have been fetched
+    commit: str | None = None
+    unlisted: LlmconvError | None = None  # why `names` holds only what the cache has
+
+    def fetch(self, names: Iterable[str]) -> None:
+        """Bring these files into `folder`."""
+
+
+def locate(model: str | os.PathLike[str], revision: str | None) -> Location:
+    """A folder wins over a Hub id of the same name. A path object is never a Hub id."""
+    text = os.fspath(model)
+    path = Path(os.path.expanduser(text))
+    try:
+        path.stat()
+    except PermissionError as error:
+        raise _no_permission(path) from error
+    except (OSError, ValueError):
+        if isinstance(model, str) and _HUB_ID.fullmatch(text):
+            return _locate_on_hub(text, revision)
+        raise _missing_folder(text, path) from None
+    if not path.is_dir():
+        if path.suffix.lower() == ".gguf":
+            raise gguf(path)
+        raise InputError("not-a-folder", f"{path} is a file. Give the folder with config.json and the weights.")
+    if revision is not None:
+        raise InputError("bad-option", f"--revision is for a Hub id, but {path} is a folder. Leave it out.")
+    folder = path.resolve()
+    return Location(str(folder), folder, list_folder(folder))
+
+
+def list_folder(folder: Path) -> frozenset[str]:
+    try:
+        names = set(os.listdir(folder))
+        for inner in _LISTED_SUBFOLDERS:
+            if (folder / inner).is_dir():
+                names |= {f"{inner}/{name}" for name in os.listdir(folder / inner)}
+    except PermissionError as error:
+        raise _no_permission(folder) from error
+    return frozenset(names)
+
+
+def _locate_on_hub(text: str, revision: str | None) -> Location:
+    from llmconv.source.hub import open_repository
+
+    path = Path(text)
+    try:
+        return open_repository(text, revision)
+    except LlmconvError as error:
+        # `models/gtp2` is a well-formed Hub id, but beside a folder `models` it is more likely a slip.
+        looks_local = ("/" in text and os.path.isdir(path.parent)) or _similar_folder(path)
+        if looks_local and error.code in ("hub-missing", "hub-unreachable"):
+            on_hub = "is not on the Hub" if error.code == "hub-missing" else "cannot be looked up on the Hub just now"
+            raise _missing_folder(text, path, f", and it {on_hub}") from error
+        raise
+
+
+def _similar_folder(path: Path) -> Path | None:
+    with suppress(OSError, ValueError):
+        folders = [entry.name for entry in path.parent.iterdir() if os.path.isdir(entry)]
+        for name in difflib.get_close_matches(path.name, folders, n=1, cutoff=0.85):
+            return path.parent / name
+    return None
+
+
+def _missing_folder(text: str, path: Path, also: str = "") -> InputError:
+    advice = "Check the path."
+    if address := re.match(r"https?://(?:huggingface|hf)\.co/([\w.-]+/[\w.-]+)", text):
+        advice = f"For a model on the Hub, give its id: {address[1]}."
+    elif similar := _similar_folder(path):
+        advice = f"Did you mean {similar}?"
+    return InputError("missing-folder", f"There is no folder {text!r}{also}. {advice}")
+
+
+def _no_permission(path: Path) -> MachineError:
+    return MachineError("unreadable-file", f"Cannot read {path}: permission denied. Check the folder's permissions.")

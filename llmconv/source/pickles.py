@@ -1,0 +1,75 @@
+"""Read a pickle as plain data. `pickle` itself never sees it, so nothing that it names is imported or called."""
+
+import pickletools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+_CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
+_LITERALS = {
+    *("BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT"),
+    *("BINUNICODE", "SHORT_BINUNICODE", "BINSTRING", "SHORT_BINSTRING"),
+}
+
+
+class ForbiddenError(Exception):
+    """The pickle asks for the class, function or instruction in `args[0]`."""
+
+
+def load(stream: Any, allowed: Mapping[str, Any], persistent: Callable[[Any], Any]) -> Any:
+    """Read one pickle, and leave the stream just after it. `allowed` holds a stand-in for each name it may use."""
+    stack: list[Any] = []
+    outer: list[list[Any]] = []
+    memo: dict[Any, Any] = {}
+    for opcode, argument, _ in pickletools.genops(stream):
+        name = opcode.name
+        if name in ("BINPUT", "LONG_BINPUT", "MEMOIZE"):
+            memo[len(memo) if argument is None else argument] = stack[-1]
+        elif name in ("BINGET", "LONG_BINGET"):
+            stack.append(memo[argument])
+        elif name in _LITERALS:
+            stack.append(argument)
+        elif name in _CONSTANTS:
+            stack.append(_CONSTANTS[name])
+        elif name in ("EMPTY_DICT", "EMPTY_LIST"):
+            stack.append({} if name == "EMPTY_DICT" else [])
+        elif name == "MARK":
+            outer.append(stack)
+            stack = []
+        elif name in ("TUPLE", "APPENDS", "SETITEMS"):
+            items, stack = stack, outer.pop()
+            _collect(name, items, stack)
+        elif name in ("TUPLE1", "TUPLE2", "TUPLE3"):
+            _collect("TUPLE", _pop(stack, int(name[-1])), stack)
+        elif name in ("APPEND", "SETITEM"):
+            _collect(name + "S", _pop(stack, 1 if name == "APPEND" else 2), stack)
+        elif name in ("GLOBAL", "STACK_GLOBAL"):
+            wanted = ".".join(str(argument).split(" ") if name == "GLOBAL" else _pop(stack, 2))
+            if wanted not in allowed:
+                raise ForbiddenError(wanted)
+            stack.append(allowed[wanted])
+        elif name == "REDUCE":
+            stand_in, arguments = _pop(stack, 2)
+            stack.append(stand_in(*arguments))
+        elif name == "BINPERSID":
+            stack.append(persistent(stack.pop()))
+        elif name == "BUILD" and isinstance(stack[-2], dict):
+            stack.pop()  # a state dict's `_metadata`
+        elif name not in ("PROTO", "FRAME", "STOP"):
+            raise ForbiddenError(name)
+    return stack.pop()
+
+
+def _pop(stack: list[Any], count: int) -> list[Any]:
+    return [stack.pop() for _ in range(count)][::-1]
+
+
+def _collect(name: str, items: list[Any], stack: list[Any]) -> None:
+    if name == "TUPLE":
+        stack.append(tuple(items))
+    elif name == "APPENDS":
+        stack[-1].extend(items)
+    # Hashing a nested tuple can take for ever, or overflow the C stack.
+    elif all(isinstance(key, str | int) for key in items[::2]):
+        stack[-1].update(zip(items[::2], items[1::2], strict=True))
+    else:
+        raise ValueError("a key is not a name")

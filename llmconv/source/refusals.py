@@ -1,0 +1,34 @@
+"""Things that are mistaken for a plain checkpoint, each with its way out."""
+
+from llmconv.errors import InputError
+
+
+def quantised(where: object, evidence: str) -> InputError:
+    return InputError(
+        "quantised",
+        f"{where} is quantised: {evidence}. llmconv needs f32, f16 or bf16 weights. "
+        "Convert the model that it was quantised from.",
+    )
+
+
+def lora(where: object, evidence: str) -> InputError:
+    return InputError(
+        "lora",
+        f"{where} holds a LoRA or other PEFT adapter that is not merged: {evidence}. Merge it into a new folder, and "
+        "convert that: peft.AutoPeftModelForCausalLM.from_pretrained(adapter).merge_and_unload().save_pretrained(new).",
+    )
+
+
+def gguf(where: object) -> InputError:
+    return InputError(
+        "gguf",
+        f"{where} is a GGUF file, the format of llama.cpp. Convert the Hugging Face checkpoint that it was made from.",
+    )
+
+
+def converted(where: object, evidence: str) -> InputError:
+    return InputError(
+        "already-converted",
+        f"{where} is already converted: it has {evidence}. Convert the model that it was made from, "
+        "or check this one with `llmconv validate`.",
+    )

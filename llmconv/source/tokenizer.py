@@ -1,0 +1,59 @@
+"""Load the tokenizer of a checkpoint or an artifact."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from llmconv.errors import InputError, LlmconvError, MachineError
+from llmconv.source.assets import VOCABULARY_FILES
+from llmconv.source.config import parse_config, read_json
+from llmconv.source.files import quote
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+
+def obstacle(folder: Path) -> LlmconvError | None:
+    """Why a tokenizer that may well be sound cannot be loaded here."""
+    settings = folder / "tokenizer_config.json"
+    if settings.exists() and read_json(settings).get("auto_map"):
+        return InputError(
+            "remote-code",
+            f"{settings} asks for the tokenizer's own code (auto_map), which llmconv never runs. "
+            "If a stock tokenizer does the same, remove auto_map from a copy of that file.",
+        )
+    if _vocabularies(folder) == ["tokenizer.model"] and not (find_spec("sentencepiece") and _has_protobuf()):
+        return MachineError(
+            "missing-package",
+            f"Reading {folder / 'tokenizer.model'} needs two more packages: `pip install sentencepiece protobuf`.",
+        )
+    return None
+
+
+def load_tokenizer(folder: Path, config: "PreTrainedConfig | None" = None) -> "PreTrainedTokenizerBase | None":
+    """None if the folder has no vocabulary: transformers would build an empty tokenizer from the config alone."""
+    vocabularies = _vocabularies(folder)
+    if not vocabularies:
+        return None
+    if problem := obstacle(folder):
+        raise problem
+    from transformers import AutoTokenizer
+
+    if config is None and (path := folder / "config.json").exists():
+        config = parse_config(read_json(path), path)
+    try:
+        return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False, local_files_only=True)
+    except Exception as error:  # the tokenizers library raises plain Exception
+        raise InputError(
+            "bad-tokenizer",
+            f"The tokenizer in {folder} ({', '.join(vocabularies)}) does not load: "
+            f"{quote(' '.join(str(error).split()))}. Copy its files again, or remove them to go on without one.",
+        ) from error
+
+
+def _vocabularies(folder: Path) -> list[str]:
+    return [name for name in VOCABULARY_FILES if (folder / name).exists()]
+
+
+def _has_protobuf() -> bool:
+    return bool(find_spec("google") and find_spec("google.protobuf"))
