@@ -1,0 +1,57 @@
+"""Rough costs of a run on the real library, to tell beforehand whether it fits this machine."""
+
+from llmconv.options import Options
+from llmconv.policies.spec import Spec
+from llmconv.runtimes.interface import Run
+from llmconv.runtimes.neuron.classes import token_buckets
+from llmconv.runtimes.neuron.instances import GIB, core_bytes
+
+LONGEST_PROMPT = 2048  # a longer one selects Llama's flash-attention kernel, which has no HLO
+
+# The interpreter on one core of a server CPU.
+START_SECONDS = 6
+LAYER_SECONDS = 1.5e-3  # Python's share of one layer in one graph
+WEIGHTS_PER_SECOND = 2e9  # read by a one-token graph
+PRODUCTS_PER_SECOND = 3e10  # multiply-adds in a prompt graph
+
+# Guesses: nothing has been timed on a device.
+COMPILE_SECONDS_PER_LAYER = 10
+DEVICE_STEP_SECONDS = 0.05
+
+
+def graph_bytes(spec: Spec, options: Options) -> int:
+    """The worker's peak memory on the interpreter."""
+    ranks = options.degree * core_bytes(spec, options.dtype, options.max_length, options.batch_size, options.degree)
+    table = 4 * spec.vocab * spec.hidden
+    # While loading, the library holds a few copies of the head or of one layer, beside the embedding.
+    loading = 3 * max(table, ranks // spec.layers)
+    prompt = min(_prompt_graph(spec, options, options.max_length), LONGEST_PROMPT)
+    scores = 3 * 4 * options.batch_size * max(spec.heads, options.degree) * prompt**2
+    return GIB // 2 + ranks + table + max(loading, scores)
+
+
+def graph_seconds(spec: Spec, options: Options, runs: list[Run]) -> float:
+    weights, rows = spec.parameters(), options.batch_size
+    step = spec.layers * LAYER_SECONDS + weights / WEIGHTS_PER_SECOND + weights * rows / PRODUCTS_PER_SECOND
+    seconds = START_SECONDS + 10 * weights / WEIGHTS_PER_SECOND
+    for run in runs:
+        prompt = _prompt_graph(spec, options, run.prompt_length)
+        seconds += prompt * rows * (weights + 6 * spec.layers * spec.hidden * prompt) / PRODUCTS_PER_SECOND
+        seconds += (run.positions[-1] + 2 - min(prompt, run.prompt_length)) * step
+    return seconds
+
+
+def device_seconds(spec: Spec, options: Options, runs: list[Run]) -> float:
+    compiling = 0 if options.compile else COMPILE_SECONDS_PER_LAYER * spec.layers
+    steps = 2 * sum(run.positions[-1] + 1 for run in runs)
+    return START_SECONDS + compiling + 10 * spec.parameters() / WEIGHTS_PER_SECOND + steps * DEVICE_STEP_SECONDS
+
+
+def _prompt_graph(spec: Spec, options: Options, length: int) -> int:
+    """The size of the prompt graph that a prompt goes through, or 0 for none."""
+    if spec.wiring != "sequential":  # GPT-J and GPT-NeoX
+        return 0
+    if spec.positions == "learned" and not spec.position_offset:  # GPT-2
+        return options.max_length
+    sizes = [size // 2 for size in token_buckets(options.max_length)]
+    return min(next((size for size in sizes if size >= length), sizes[-1]), spec.windows[0] or options.max_length)

@@ -1,0 +1,47 @@
+"""A model that a worker has loaded with the real library."""
+
+from typing import Any
+
+import torch
+from safetensors.torch import load, save_file
+from torch import Tensor
+
+from llmconv.progress import Advance
+from llmconv.runtimes.interface import Run
+from llmconv.runtimes.neuron.connection import Connection
+
+STEP_PATIENCE = 30 * 60  # for one graph: the interpreter reports after each
+
+
+class LibraryEngine:
+    """An `Engine` whose steps give the last position's logits alone, as the library's do."""
+
+    def __init__(self, worker: Connection, details: dict[str, str]) -> None:
+        self.worker = worker
+        self.details = details  # hardware and versions
+
+    def start(self) -> None:
+        self.worker.ask("reset", STEP_PATIENCE)
+
+    def step(self, ids: Tensor, mask: Tensor, last_only: bool = False) -> Tensor:
+        position = mask.shape[1] - ids.shape[1]
+        if ids.shape[1] > 1 and (position or not last_only):
+            raise ValueError("The library takes several tokens only as a prompt, and gives logits for the last alone.")
+        path = self.worker.scratch / "step.safetensors"
+        pads = (mask.cumsum(1) == 0).sum(1, dtype=torch.int32)
+        save_file({"ids": ids.contiguous(), "pads": pads}, path)
+        request: dict[str, Any] = {"path": str(path), "position": position}
+        self.worker.ask("forward", STEP_PATIENCE, **request)
+        return load(path.read_bytes())["logits"][:, None]
+
+    def play(self, run: Run, advance: Advance) -> Tensor:
+        """The logits at the run's positions."""
+        self.start()
+        wanted, logits, start = set(run.positions), [], 0
+        for end in range(run.prompt_length, run.positions[-1] + 2):
+            result = self.step(run.ids[:, start:end], run.mask[:, :end], last_only=True)
+            if end - 1 in wanted:
+                logits.append(result)
+            advance(end - start)
+            start = end
+        return torch.cat(logits, dim=1)

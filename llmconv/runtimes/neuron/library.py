@@ -1,0 +1,173 @@
+"""transformers-neuronx itself: its graphs on the CPU, AWS's compiler, and Neuron cores."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+import psutil
+
+from llmconv import progress
+from llmconv.errors import LlmconvError, MachineError
+from llmconv.options import Level, Options
+from llmconv.policies.spec import Spec
+from llmconv.runtimes.interface import Observed, Run
+from llmconv.runtimes.neuron import environment
+from llmconv.runtimes.neuron.classes import NeuronClass, token_buckets
+from llmconv.runtimes.neuron.connection import Connection
+from llmconv.runtimes.neuron.costs import device_seconds, graph_bytes, graph_seconds
+from llmconv.runtimes.neuron.engine import LibraryEngine
+from llmconv.runtimes.neuron.instances import GIB, USABLE_BYTES, core_bytes
+from llmconv.runtimes.neuron.recipe import COMPILED, Recipe, recipe_for, saves_graphs
+
+LOAD_PATIENCE = 60 * 60
+COMPILE_PATIENCE = 12 * 60 * 60  # for one graph
+
+
+class NeuronLibrary:
+    """The `RealRuntime` for the levels `graph` and `device`."""
+
+    def __init__(self, python: Path | None = None) -> None:
+        named = python or os.environ.get("LLMCONV_NEURON_PYTHON")
+        # Not resolved: a virtual environment's Python is a link, and following it leaves the environment.
+        self.python = Path(shutil.which(named) or named).expanduser().absolute() if named else None
+
+    @cached_property
+    def _environment(self) -> environment.Environment:
+        return environment.survey(self.python)
+
+    def diagnose(self) -> list[tuple[str, bool, str]]:
+        """For each thing that the library can do: whether it can here, and with what or how to get there."""
+        found = self._environment
+
+        def versions(*names: str) -> str:
+            return ", ".join(f"{name} {found.versions.get(name)}" for name in names)
+
+        rows = [
+            ("graph", found.fault, f"{versions('transformers-neuronx', 'transformers')} in {self.python}"),
+            ("compile", found.compiler_fault(), versions("neuronx-cc", "torch-neuronx")),
+            ("device", found.device_fault(), f"{environment.local_cores()} cores on {environment.local_instance()}"),
+        ]
+        return [(what, fault is None, fault or detail) for what, fault, detail in rows]
+
+    def obstacle(self, level: Level, spec: Spec, options: Options) -> str | None:
+        if level == "device":
+            if fault := self._device_obstacle(options):
+                return fault
+            need = core_bytes(spec, options.dtype, options.max_length, options.batch_size, options.degree)
+            if need > USABLE_BYTES:
+                return (
+                    f"The weights and the KV cache take {need / GIB:.1f} GiB of each core, which has room for "
+                    f"{USABLE_BYTES // GIB}. Raise --tp, or lower --n-positions or --batch-size."
+                )
+            return None
+        if self._environment.fault:
+            return self._environment.fault
+        need, free = graph_bytes(spec, options), psutil.virtual_memory().available
+        if need > free:
+            return (
+                f"Interpreting this model's graphs needs about {need / GIB:.1f} GiB of memory, and {free / GIB:.1f} "
+                "are free. Use a larger machine, or --check emulator, which holds one layer at a time."
+            )
+        return None
+
+    def seconds(self, level: Level, spec: Spec, options: Options, runs: list[Run]) -> float:
+        return (device_seconds if level == "device" else graph_seconds)(spec, options, runs)
+
+    def observe(self, level: Level, folder: Path, options: Options, runs: list[Run]) -> Observed:
+        passes = 2 if level == "device" else 1
+        tokens = passes * sum(run.positions[-1] + 1 for run in runs)
+        title = "Running on Neuron cores" if level == "device" else "Interpreting the library's graphs"
+        with self.engine(level, folder, options) as engine, progress.step(title, tokens) as advance:
+            first, *again = [[engine.play(run, advance) for run in runs] for _ in range(passes)]
+        return Observed(first, again[0] if again else None, engine.details)
+
+    @contextmanager
+    def engine(self, level: Level, folder: Path, options: Options) -> Iterator[LibraryEngine]:
+        """Load the artifact by its README's lines, on Neuron cores or on the interpreter."""
+        recipe, location = _recipe(folder, options), str(folder.absolute())
+        with self._connect() as worker:
+            with progress.step("Loading with transformers-neuronx"):
+                if level == "device":
+                    details = self._load_on_device(worker, recipe, location)
+                else:
+                    details = self._load_on_interpreter(worker, recipe, location)
+            yield LibraryEngine(worker, details)
+
+    def compile_obstacle(self, model_class: NeuronClass, options: Options) -> str | None:
+        """Why `compile` cannot run here, and what to do. None if it can."""
+        fault = self._environment.compiler_fault()
+        if fault or saves_graphs(model_class):
+            return fault
+        fault = self._device_obstacle(options.model_copy(update={"compile": True}))
+        return fault and f"{model_class.name} compiles only while it loads onto a device. {fault}"
+
+    def compile(self, folder: Path, options: Options, log: Path) -> None:
+        """Compile into the artifact's `compiled` folder. On failure the compiler's output is kept at `log`."""
+        recipe, graphs = _recipe(folder, options), folder.absolute() / COMPILED
+        count = len(token_buckets(options.max_length)) + len(recipe.prompt_buckets)
+        with self._connect() as worker, progress.step(f"Compiling {count} graphs", count) as advance:
+            try:
+                worker.ask(
+                    "compile",
+                    COMPILE_PATIENCE,
+                    advance,
+                    code=recipe.opening(str(folder.absolute())),
+                    graphs=str(graphs),
+                    saves=saves_graphs(recipe.model_class),
+                )
+                if not any(graphs.rglob("*.neff")):
+                    raise MachineError("compile-failed", "The compiler left no compiled graph.")
+            except LlmconvError as error:
+                parts = [worker.log, *sorted(worker.scratch.rglob("log-neuron-cc.txt"))]
+                log.write_bytes(b"\n".join(part.read_bytes() for part in parts))
+                raise MachineError("compile-failed", f"{error} The compiler's log is {log}.") from error
+
+    def _connect(self) -> AbstractContextManager[Connection]:
+        if self.python is None or self._environment.fault:
+            raise MachineError("neuron-missing", str(self._environment.fault))
+        return Connection(self.python)
+
+    def _device_obstacle(self, options: Options) -> str | None:
+        if fault := self._environment.device_fault():
+            return fault
+        if (cores := environment.local_cores()) < options.degree:
+            return f"--tp {options.degree} needs as many Neuron cores, and this machine has {cores}. Use a larger one."
+        if options.compile and "--cache_dir" in os.environ.get("NEURON_CC_FLAGS", ""):
+            return "--cache_dir in NEURON_CC_FLAGS would outrank the artifact's compiled graphs. Remove it."
+        return None
+
+    def _load_on_interpreter(self, worker: Connection, recipe: Recipe, location: str) -> dict[str, str]:
+        own_gptj = recipe.model_class.model_type == "gptj"
+        code = replace(recipe, compiled=False).lines(location)
+        worker.ask("interpret", LOAD_PATIENCE, code=code, intended_mask=own_gptj)
+        versions = self._environment.versions
+        details = {"hardware": "none: the library's graphs, interpreted on the CPU"}
+        details |= {name: versions[name] for name in ("transformers-neuronx", "transformers", "torch", "python")}
+        if own_gptj:
+            details["mask"] = "as GPTJForSampling intends it, not as its graph is written"
+        return details
+
+    def _load_on_device(self, worker: Connection, recipe: Recipe, location: str) -> dict[str, str]:
+        loaded = worker.ask("load", COMPILE_PATIENCE, code=recipe.lines(location), compiled=recipe.compiled)
+        if loaded.get("native") is not True:
+            raise MachineError(
+                "not-a-device",
+                f"The torch-neuronx in {self.python} is not AWS's runtime, so a run on it is no device check. "
+                "Install the real one on a Neuron instance, or use --check graph.",
+            )
+        return {
+            "instance": environment.local_instance(),
+            "cores": str(environment.local_cores()),
+            "graphs": "the artifact's own" if recipe.compiled else "compiled for this run",
+            **self._environment.versions,
+        }
+
+
+def _recipe(folder: Path, options: Options) -> Recipe:
+    from llmconv.runtimes.neuron.files import read_settings
+
+    return recipe_for(*read_settings(folder), options)

@@ -1,0 +1,101 @@
+"""Stand-ins for the Neuron SDK's packages, so that the library's own Python runs with or without them."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import os
+import sys
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType, SimpleNamespace
+from typing import Any, Callable
+
+import torch
+
+from . import recorder
+from .driver import Driver, Executor, TensorSet
+from .faults import Inconclusive
+
+META_TYPES = ("UINT8", "INT8", "INT16", "INT32", "INT64", "UINT16", "FLOAT16", "FLOAT", "DOUBLE", "BFLOAT16")
+
+
+class FrameworkKernel:
+    """An NKI kernel has no HLO. Its name goes into the graph, for the interpreter to know or refuse."""
+
+    def __init__(self, func_name: str, **settings: Any) -> None:
+        self.name = func_name
+
+    def dump_config(self, *tensors: Any) -> tuple[str, list[str], list[str]]:
+        return self.name, [], []
+
+
+# What the library takes from each module. A "compiled" graph is the recorded graph itself.
+CONTENTS: dict[str, dict[str, Any]] = {
+    "torch_neuronx.pyhlo.scribe": {"HloScribe": recorder.Scribe, "HloShape": recorder.Value},
+    "torch_neuronx.pyhlo.xla_data_pb2": {"PrimitiveType": recorder.PrimitiveType},
+    "torch_neuronx.proto.metaneff_pb2": {
+        "MetaTensor": SimpleNamespace(DataType=SimpleNamespace(**{name: name for name in META_TYPES}))
+    },
+    "libneuronxla": {"neuron_xla_compile": lambda graph, *flags, **settings: graph},
+    "libneuronxla.neuron_cc_cache": {
+        "CacheUrl": SimpleNamespace(get_cache_url=lambda: None),
+        "create_compile_cache": lambda url: None,
+    },
+    "neuronxcc": {"__version__": "interpreter"},
+    "neuronxcc.nki": {"FrameworkKernel": FrameworkKernel},
+}
+
+
+class StandIn(ModuleType):
+    """Any other name can be imported, as releases differ in the kernels that they import. Calling it is refused."""
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        if name.startswith("__") or f"{self.__name__}.{name}" in CONTENTS:
+            raise AttributeError(name)
+
+        def missing(*arguments: Any, **keywords: Any) -> None:
+            raise Inconclusive(f"the interpreter has no stand-in for {self.__name__}.{name}. Use --check device.")
+
+        missing.__name__ = name
+        return missing
+
+
+class Finder(MetaPathFinder, Loader):
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        ours = name.partition(".")[0] in ("torch_neuronx", "libneuronxla", "neuronxcc")
+        return ModuleSpec(name, self, is_package=True) if ours else None
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        return StandIn(spec.name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module).update(CONTENTS.get(module.__name__, {}))
+
+
+_FINDER = Finder()
+
+
+def install(driver: Driver) -> None:
+    """Take the whole SDK's place. Call this before the library is imported."""
+    if _FINDER not in sys.meta_path:
+        sys.meta_path.insert(0, _FINDER)
+    for name in [name for name in os.environ if name.startswith(("NEURON", "HLO_SNAPSHOT"))]:
+        del os.environ[name]  # they change the graphs, or dump them
+    os.environ.update(USE_TORCH_XLA="0", USE_TF="0", USE_FLAX="0")
+    # The library starts a process for each graph that it compiles, and here there is no compiling to do.
+    concurrent.futures.ProcessPoolExecutor = concurrent.futures.ThreadPoolExecutor  # type: ignore[misc, assignment]
+    install_driver(driver)
+
+
+def install_driver(driver: Driver) -> None:
+    """Take the place of the native code that torch_neuronx registers with torch."""
+    vars(torch.ops.neuron).update(
+        _init_neuron=lambda: None,
+        _parallel_to_neuron=driver.allocate,
+        _parallel_from_neuron=driver.read,
+        _parallel_write_neuron=driver.write,
+        _parallel_slice_neuron=driver.slice,
+        _parallel_run_neuron=driver.run,
+        _parallel_executor_run=driver.execute,
+    )
+    vars(torch.classes.neuron).update(ParallelModel=driver.load, ParallelTensorSet=TensorSet, ParallelExecutor=Executor)
