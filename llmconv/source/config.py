@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from llmconv.errors import InputError, UnsupportedError
-from llmconv.source.files import quote, reading, refuse_placeholder
+from llmconv.source.files import cause_of, quote, reading, refuse_placeholder
 from llmconv.source.refusals import quantised
 
 if TYPE_CHECKING:
@@ -31,8 +31,17 @@ _LIMITS = {
     )
     for name in names.split()
 }
+_UNDECLARED = ("head_dim", "n_embed", "num_labels")  # transformers reads these even where a class does not list them
+_EPSILONS = ("layer_norm_epsilon", "layer_norm_eps", "rms_norm_eps")
+_ROPE_RANGES = {"rope_theta": (1, 1e20), "factor": (1e-6, 1e9), "partial_rotary_factor": (0, 1)}
 # These choose kernels, which transformers may fetch from the Hub, or what a call returns. None changes the model.
-_RUN_SETTINGS = ("attn_implementation", "experts_implementation", "output_attentions", "output_hidden_states")
+_RUN_SETTINGS = (
+    "attn_implementation",
+    "experts_implementation",
+    "output_attentions",
+    "output_hidden_states",
+    "return_dict",
+)
 _DTYPES = ("float16", "bfloat16", "float32", "float64")
 
 
@@ -103,7 +112,7 @@ def parse_config(raw: dict[str, Any], path: Path) -> "PreTrainedConfig":
     if kind not in CONFIG_MAPPING:
         raise _bad(path, f"transformers does not know the model_type {quote(kind)}")
     config_class = CONFIG_MAPPING[kind]
-    _check_limits(raw, path)
+    _check_limits(raw, path, config_class)
     for name in raw:
         # transformers sets every entry as an attribute, even over the class's own machinery.
         if name == "attribute_map" or name.startswith("__") or callable(getattr(config_class, name, None)):
@@ -122,8 +131,9 @@ def parse_config(raw: dict[str, Any], path: Path) -> "PreTrainedConfig":
     try:
         config = config_class.from_dict(copy.deepcopy(settings))
     except Exception as error:  # a bad value can raise anything in there
-        raise _bad(path, f"transformers refuses it: {quote(' '.join(str(error).split()))}") from error
+        raise _bad(path, f"transformers refuses it: {cause_of(error)}") from error
 
+    _check_constants(config, path)
     if kind == "mistral" and (layer_types := raw.get("layer_types")):
         plain = "full_attention" if config.sliding_window is None else "sliding_attention"
         if layer_types != [plain] * config.num_hidden_layers:
@@ -150,6 +160,8 @@ def _why_not_causal(raw: dict[str, Any], kind: str, supported: Collection[str]) 
         return f"its architecture is {quote(classes[0])}"
     if raw.get("is_encoder_decoder"):
         return "it has an encoder and a decoder"
+    if not raw.get("is_causal", True):
+        return "is_causal is off, so every token sees the later ones"
     if kind in supported:
         return None
     from transformers.models.auto import modeling_auto as auto
@@ -161,11 +173,12 @@ def _why_not_causal(raw: dict[str, Any], kind: str, supported: Collection[str]) 
     return None
 
 
-def _check_limits(raw: dict[str, Any], path: Path) -> None:
+def _check_limits(raw: dict[str, Any], path: Path, config_class: Any) -> None:
     """This comes before transformers, which builds lists as long as some of these values."""
     for name, limit in _LIMITS.items():
         value = raw.get(name)
-        if value is None:
+        known = name in config_class.__dataclass_fields__ or name in config_class.attribute_map or name in _UNDECLARED
+        if value is None or not known:
             continue
         if type(value) is not int or value < (0 if name == "num_labels" else 1):
             raise _bad(path, f"{name} is {quote(value)}, not a positive whole number")
@@ -178,6 +191,17 @@ def _check_limits(raw: dict[str, Any], path: Path) -> None:
             raise _bad(path, 'attention_types is not of the form [[["global", "local"], 12]]') from error
         if layers > MAX_LAYERS:
             raise _past_limit(path, "attention_types describes too many layers", MAX_LAYERS)
+
+
+def _check_constants(config: "PreTrainedConfig", path: Path) -> None:
+    """JSON as Python reads it admits NaN and Infinity, and transformers only logs a bad rope setting."""
+    rope = getattr(config, "rope_parameters", None)
+    ranges = [(name, getattr(config, name), 0.0, 1.0) for name in _EPSILONS if name in config.__dataclass_fields__]
+    if "rope_parameters" in config.__dataclass_fields__ and rope:
+        ranges += [(name, rope[name], *ends) for name, ends in _ROPE_RANGES.items() if rope.get(name) is not None]
+    for name, value, low, high in ranges:
+        if type(value) not in (int, float) or not low <= value <= high:
+            raise _bad(path, f"{name} is {quote(value)}, not a number from {low:g} to {high:g}")
 
 
 def _bad(path: Path, cause: str) -> InputError:

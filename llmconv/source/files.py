@@ -27,10 +27,15 @@ class Stamp(NamedTuple):
         return cls(status.st_size, status.st_mtime_ns, status.st_ino)
 
 
-def quote(value: object) -> str:
+def quote(value: object, limit: int = 160) -> str:
     """Text from a checkpoint, made short and free of control characters."""
     text = repr(value)
-    return text if len(text) <= 160 else text[:157] + "..."
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def cause_of(error: BaseException) -> str:
+    """A library's own words, on one line."""
+    return quote(" ".join(str(error.__cause__ or error).split()), 400)
 
 
 @contextmanager

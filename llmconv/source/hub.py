@@ -1,5 +1,6 @@
 """A model on the Hugging Face Hub, fetched file by file at one commit."""
 
+import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ from huggingface_hub import errors
 
 from llmconv import progress
 from llmconv.errors import InputError, LlmconvError, MachineError
-from llmconv.source.files import quote
+from llmconv.source.files import cause_of, quote
 from llmconv.source.location import Location, list_folder
 
 _DOWNLOADS_AT_ONCE = 4
@@ -18,7 +19,8 @@ _DOWNLOADS_AT_ONCE = 4
 
 class Repository(Location):
     def fetch(self, names: Iterable[str]) -> None:
-        wanted = [name for name in names if (self.unlisted or name in self.names) and not (self.folder / name).exists()]
+        offered = [name for name in names if self.unlisted or name in self.names]
+        wanted = [name for name in offered if not os.path.exists(self.folder / name)]
         if not wanted:
             return
         with progress.step(f"Downloading {self.label}", len(wanted)) as advance, _explained(self.label, self.commit):
@@ -62,7 +64,7 @@ def _explained(repo: str, revision: str | None) -> Iterator[None]:
     except errors.RevisionNotFoundError as error:
         raise InputError(
             "hub-revision",
-            f"{repo} has no revision {quote(revision or 'main')}. Give --revision one of its branches, tags or commits.",
+            f"{repo} has no revision {quote(revision or 'main')}. Give --revision a branch, tag or commit of it.",
         ) from error
     except (errors.RepositoryNotFoundError, errors.DisabledRepoError, errors.HFValidationError) as error:
         raise InputError(
@@ -72,7 +74,7 @@ def _explained(repo: str, revision: str | None) -> Iterator[None]:
         ) from error
     except errors.RemoteEntryNotFoundError as error:
         raise InputError(
-            "missing-file", f"{repo} lacks a file that the model needs: {_cause(error)}. Try another --revision."
+            "missing-file", f"{repo} lacks a file that the model needs: {cause_of(error)}. Try another --revision."
         ) from error
     except Exception as error:  # the client's transport, and so its exceptions, differ from version to version
         if isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 401:
@@ -82,14 +84,10 @@ def _explained(repo: str, revision: str | None) -> Iterator[None]:
         if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):
             raise MachineError(
                 "hub-cache",
-                f"Cannot write {repo} to the Hub cache: {error.strerror}. Make room there, or set HF_HOME to another disk.",
+                f"Cannot write {repo} to the Hub cache: {error.strerror}. Make room, or point HF_HOME elsewhere.",
             ) from error
         raise MachineError(
             "hub-unreachable",
-            f"{repo} is not a folder here, the cache lacks some of it, and the Hub cannot be reached: {_cause(error)}. "
+            f"{repo} is not a folder here, the cache lacks some of it, and the Hub cannot be reached: {cause_of(error)}. "
             "Check the network, HF_HUB_OFFLINE and HF_ENDPOINT, or give a local folder.",
         ) from error
-
-
-def _cause(error: BaseException) -> str:
-    return quote(" ".join(str(error.__cause__ or error).split()))

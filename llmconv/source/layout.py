@@ -5,8 +5,6 @@ from typing import NamedTuple
 
 import torch
 
-MAX_HEADER_BYTES = 32 * 2**20
-
 
 class Layout(NamedTuple):
     dtype: torch.dtype

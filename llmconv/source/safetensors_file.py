@@ -8,9 +8,10 @@ import torch
 
 from llmconv.errors import InputError
 from llmconv.source.files import quote
-from llmconv.source.layout import MAX_HEADER_BYTES, Layout, dense_strides, whole_numbers
+from llmconv.source.layout import Layout, dense_strides, whole_numbers
 from llmconv.source.refusals import quantised
 
+MAX_HEADER_BYTES = 32 * 2**20
 _DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,

@@ -48,16 +48,13 @@ class StoredTensor:
         with reading_unchanged(self.path, self.stamp) as file:
             # Kernels assume that elements are aligned, which older files of either format do not ensure.
             if length < _MIN_MAPPED_BYTES or start % self.dtype.itemsize:
-                data = self._allocate(length)
+                data = bytearray(length) if length < _MIN_MAPPED_BYTES else self._map(None, 0, length)
                 file.seek(start)
                 if file.readinto(data) != length:  # type: ignore[attr-defined]
                     raise InputError("file-changed", f"{self.path} shrank while llmconv was reading it. Run again.")
             else:
                 data = self._map(file, start, length)
         return torch.frombuffer(data, dtype=self.dtype).as_strided(self.shape, self.layout.strides).contiguous()
-
-    def _allocate(self, length: int) -> "bytearray | ctypes.Array[ctypes.c_char]":
-        return bytearray(length) if length < _MIN_MAPPED_BYTES else self._map(None, 0, length)
 
     def _map(self, file: BinaryIO | None, start: int, length: int) -> "ctypes.Array[ctypes.c_char]":
         """Private pages of the file, or blank ones. They go back to the system when the last view is dropped."""

@@ -2,12 +2,14 @@
 
 from importlib.util import find_spec
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 from llmconv.errors import InputError, LlmconvError, MachineError
-from llmconv.source.assets import VOCABULARY_FILES
+from llmconv.source.assets import VOCABULARY_FILES, asset_names
 from llmconv.source.config import parse_config, read_json
-from llmconv.source.files import quote
+from llmconv.source.files import cause_of
+from llmconv.source.location import list_folder
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
@@ -42,12 +44,17 @@ def load_tokenizer(folder: Path, config: "PreTrainedConfig | None" = None) -> "P
     if config is None and (path := folder / "config.json").exists():
         config = parse_config(read_json(path), path)
     try:
-        return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False, local_files_only=True)
+        # transformers sees only what an artifact gets. It would also read config.json itself, and fail on a BOM.
+        with TemporaryDirectory() as view:
+            for name in asset_names(list_folder(folder)):
+                Path(view, name).parent.mkdir(exist_ok=True)
+                Path(view, name).symlink_to((folder / name).absolute())
+            return AutoTokenizer.from_pretrained(view, config=config, trust_remote_code=False, local_files_only=True)
     except Exception as error:  # the tokenizers library raises plain Exception
         raise InputError(
             "bad-tokenizer",
             f"The tokenizer in {folder} ({', '.join(vocabularies)}) does not load: "
-            f"{quote(' '.join(str(error).split()))}. Copy its files again, or remove them to go on without one.",
+            f"{cause_of(error)}. Copy its files again, or remove them to go on without one.",
         ) from error
 
 

@@ -14,9 +14,10 @@ import torch
 from llmconv.errors import InputError
 from llmconv.source import pickles
 from llmconv.source.files import quote
-from llmconv.source.layout import MAX_HEADER_BYTES, Layout, dense_strides, whole_numbers
+from llmconv.source.layout import Layout, dense_strides, whole_numbers
 from llmconv.source.refusals import quantised
 
+MAX_HEADER_BYTES = 4 * 2**20  # about 25,000 tensors
 _OLD_MAGIC = 0x1950A86A20F9469CFC6C
 _MAX_EXPANDED = 2**24  # elements in a view that repeats its storage, since reading it makes them all
 _RESAVE = "Where you trust it, load the model and write it again with save_pretrained()."
@@ -110,8 +111,8 @@ def _load(stream: Any, storages: dict[str, _Storage]) -> Any:
     def storage(record: tuple[Any, ...]) -> _Storage:
         if record[0] != "storage":
             raise pickles.ForbiddenError("a whole module")
-        _, dtype, key, _device, _count, *part = record
-        if not isinstance(dtype, torch.dtype) or not isinstance(key, str) or any(part):
+        _, dtype, key, _device, _count, *part_of_another = record[:6]
+        if not isinstance(dtype, torch.dtype) or not isinstance(key, str) or any(part_of_another):
             raise ValueError("a storage record is malformed")
         return storages.setdefault(key, _Storage(key, dtype))
 

@@ -1,0 +1,109 @@
+import os
+
+import pytest
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from llmconv.errors import InputError, MachineError
+from llmconv.source import tokenizer as tokenizer_module
+from llmconv.source.assets import MAX_ASSET_BYTES
+from llmconv.source.tokenizer import load_tokenizer
+from tests.source import forms
+from tests.source.forms import edit_json, opened
+
+
+def add_tokenizer(folder, size=50, **options):
+    words = Tokenizer(models.WordLevel({f"w{number}": number for number in range(size)}, unk_token="w0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=words, **options).save_pretrained(folder)
+
+
+def asset_names(checkpoint):
+    return {path.relative_to(checkpoint.folder).as_posix() for path in checkpoint.assets}
+
+
+def test_assets_are_an_allow_list(folder):
+    wanted = {"LICENSE", "LICENSE.txt", "licence.md", "LICENSE-APACHE-2.0", "MODEL_LICENSE", "NOTICE", "USE_POLICY.md"}
+    wanted |= {"merges.txt", "chat_template.jinja", "additional_chat_templates/tools.jinja", "generation_config.json"}
+    others = {"README.md", "license.py", "LICENSE.sh", "tokenization_x.py", "training_args.bin", ".env", "notes.txt"}
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "licenses").mkdir()
+    for name in wanted | others | {"additional_chat_templates/run.py"}:
+        (folder / name).write_text("{}")
+    assert asset_names(opened(folder)) == wanted
+
+
+@pytest.mark.parametrize(
+    ("target", "copied"), [("../private", False), (".env", False), ("../LICENSE", True), ("terms.txt", True)]
+)
+def test_a_link_brings_no_unrelated_file(folder, target, copied):
+    (folder / target).write_text("text")
+    (folder / "LICENSE").symlink_to(target)
+    checkpoint = opened(folder)
+    assert ("LICENSE" in asset_names(checkpoint)) == copied
+    assert [finding.code for finding in checkpoint.findings] == ([] if copied else ["asset-skipped"])
+
+
+def test_an_asset_past_the_size_limit(folder):
+    (folder / "LICENSE").touch()
+    os.truncate(folder / "LICENSE", MAX_ASSET_BYTES + 1)
+    with pytest.raises(InputError, match="LICENSE is past the limit"):
+        opened(folder)
+
+
+def test_no_vocabulary_is_no_tokenizer(folder):
+    (folder / "tokenizer_config.json").write_text("{}")
+    assert opened(folder).tokenizer() is None and load_tokenizer(folder) is None
+
+
+def test_the_tokenizer_loads_once_with_its_templates(folder):
+    templates = {"default": "{{ messages }}", "tools": "{{ tools }}"}
+    add_tokenizer(folder, chat_template=templates)
+    checkpoint = opened(folder)
+    assert checkpoint.tokenizer() is checkpoint.tokenizer()
+    assert checkpoint.tokenizer().encode("w7 w3") == [7, 3]
+    assert checkpoint.tokenizer().chat_template == templates
+
+
+def test_the_config_names_the_tokenizer_when_nothing_else_does(folder):
+    (folder / "vocab.json").write_text('{"a": 0, "b": 1, "ab": 2, "<|endoftext|>": 3}')
+    (folder / "merges.txt").write_text("#version: 0.2\na b\n")
+    forms.config_with_a_byte_order_mark(folder)
+    assert load_tokenizer(folder).encode("aba") == [2, 0]
+
+
+def test_a_large_tokenizer_beside_a_config_with_a_byte_order_mark(folder):
+    add_tokenizer(folder, 100_001)  # from this size, transformers reads config.json for itself
+    forms.config_with_a_byte_order_mark(folder)
+    assert opened(folder).tokenizer().encode("w100000") == [100_000]
+
+
+def test_a_corrupt_tokenizer(folder):
+    add_tokenizer(folder)
+    os.truncate(folder / "tokenizer.json", 100)
+    with pytest.raises(InputError, match=r"tokenizer\.json\) does not load"):
+        opened(folder).tokenizer()
+
+
+def test_a_tokenizers_code_is_never_run(folder):
+    add_tokenizer(folder)
+    (folder / "custom.py").write_text(f"open({str(folder / 'executed')!r}, 'w')")
+    edit_json(folder / "tokenizer_config.json", auto_map={"AutoTokenizer": ["custom.Custom", None]})
+    checkpoint = opened(folder)
+    assert checkpoint.tokenizer() is None
+    assert [(finding.code, finding.severity) for finding in checkpoint.findings] == [
+        ("tokenizer-not-loaded", "warning")
+    ]
+    with pytest.raises(InputError, match="never runs"):
+        load_tokenizer(folder)
+    assert not (folder / "executed").exists()
+
+
+def test_a_sentencepiece_model_without_the_library_still_travels(folder, monkeypatch):
+    monkeypatch.setattr(tokenizer_module, "find_spec", lambda name: None)
+    (folder / "tokenizer.model").write_bytes(b"\n\x0e")
+    checkpoint = opened(folder)
+    assert checkpoint.tokenizer() is None and "tokenizer.model" in asset_names(checkpoint)
+    assert "pip install sentencepiece" in checkpoint.findings[0].message
+    with pytest.raises(MachineError, match="pip install sentencepiece"):
+        load_tokenizer(folder)
