@@ -1,0 +1,67 @@
+"""Whether this machine can run DeepSpeed's kernels, found without the cost of importing DeepSpeed."""
+
+import os
+import shutil
+from importlib import metadata
+
+import torch
+
+from llmconv.errors import MachineError
+
+TESTED_VERSIONS = ("0.20.3",)
+
+
+def version() -> str | None:
+    try:
+        return metadata.version("deepspeed")
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def version_warning() -> str | None:
+    installed = version()
+    if installed is None or installed.partition("+")[0] in TESTED_VERSIONS:
+        return None
+    return (
+        f"llmconv was tested with DeepSpeed {', '.join(TESTED_VERSIONS)}, and this is {installed}. It corrects faults "
+        f"that differ between versions, so install deepspeed=={TESTED_VERSIONS[-1]} or validate with --check device."
+    )
+
+
+def missing() -> str | None:
+    """The first thing that the kernels need and this machine lacks, and how to get it."""
+    return next((detail for _, available, detail in (_gpu(), _package()) if not available), None)
+
+
+def require(instead: str) -> None:
+    if reason := missing():
+        raise MachineError("no-deepspeed", f"{reason} {instead}")
+
+
+def diagnose() -> list[tuple[str, bool, str]]:
+    """Each need of the kernels, whether it is met, and what was found or what to do."""
+    from torch.utils.cpp_extension import CUDA_HOME
+
+    nvcc = shutil.which(os.path.join(CUDA_HOME, "bin", "nvcc")) if CUDA_HOME else None
+    ninja = shutil.which("ninja")
+    purpose = "DeepSpeed builds its kernels with it on first use."
+    return [
+        _gpu(),
+        _package(),
+        ("nvcc", bool(nvcc), nvcc or f"Install the CUDA toolkit that matches torch, and set CUDA_HOME. {purpose}"),
+        ("ninja", bool(ninja), ninja or f"Run `pip install ninja`, and put it on PATH. {purpose}"),
+    ]
+
+
+def _gpu() -> tuple[str, bool, str]:
+    if not torch.cuda.is_available():
+        cause = "none is visible" if torch.version.cuda else "this torch was built without CUDA"
+        return "CUDA GPU", False, f"DeepSpeed's kernels need a CUDA GPU, and {cause}."
+    return "CUDA GPU", True, f"{torch.cuda.device_count()} visible, CUDA {torch.version.cuda}"
+
+
+def _package() -> tuple[str, bool, str]:
+    installed = version()
+    if installed is None:
+        return "DeepSpeed", False, "DeepSpeed is not installed. Run `pip install 'llmconv[deepspeed]'`."
+    return "DeepSpeed", True, version_warning() or installed

@@ -1,0 +1,120 @@
+"""Runs a function on each of a model's ranks, in processes of their own, and sees that all of them end.
+
+A faulty kernel aborts its process or never returns, so even a single rank gets one.
+"""
+
+import contextlib
+import ctypes
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+from llmconv import progress
+from llmconv.errors import LlmconvError, MachineError
+
+Result = TypeVar("Result")
+
+SILENCE_SECONDS = 300.0  # the longest wait for progress
+START_SECONDS = 600.0  # and more before the first, which may follow a build of the kernels
+_PR_SET_PDEATHSIG = 1
+
+
+def run_ranks(count: int, job: Callable[..., Result], *arguments: Any) -> Result:
+    """Rank 0's result of `job(rendezvous, *arguments)`. A job shows that it is alive through `progress.step`."""
+    with tempfile.TemporaryDirectory(prefix="llmconv-ranks-") as name, contextlib.ExitStack() as stack:
+        folder = Path(name)  # private to this user, so its pickles are ours
+        (folder / "job").write_bytes(pickle.dumps((job, arguments)))
+        (folder / "pulse").touch()
+        _wait([stack.enter_context(_started(folder, rank, count)) for rank in range(count)], folder)
+        return pickle.loads((folder / "result0").read_bytes())
+
+
+@contextlib.contextmanager
+def _started(folder: Path, rank: int, count: int) -> Iterator[subprocess.Popen[bytes]]:
+    environment = os.environ | {
+        **dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)),
+        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(count)),
+        **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo"),
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+    }
+    environment.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // count)))
+    with (folder / f"log{rank}").open("wb") as log:
+        process = subprocess.Popen(
+            [sys.executable, "-c", f"import {__name__} as ranks; ranks.serve({os.getpid()})"],
+            cwd=folder,  # Python imports from the current folder, and the user's may be a checkpoint
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+    try:
+        yield process
+    finally:
+        if process.poll() is None:
+            os.killpg(process.pid, signal.SIGKILL)  # and its compilers
+        process.wait()
+
+
+def _wait(processes: list[subprocess.Popen[bytes]], folder: Path) -> None:
+    beats, deadline = 0, time.monotonic() + START_SECONDS + SILENCE_SECONDS
+    while True:
+        codes = [process.poll() for process in processes]
+        ended = [(code, rank) for rank, code in enumerate(codes) if code is not None]
+        if failed := [(code, rank) for code, rank in ended if code or not (folder / f"result{rank}").exists()]:
+            raise _failure(folder, *min(failed))  # a signal is negative, and the others' errors follow from it
+        if None not in codes:
+            return
+        if (size := (folder / "pulse").stat().st_size) != beats:
+            beats, deadline = size, time.monotonic() + SILENCE_SECONDS
+        elif time.monotonic() > deadline:
+            raise MachineError(
+                "rank-hung",
+                f"DeepSpeed made no progress for over {SILENCE_SECONDS:.0f} seconds, and was stopped. If a build of "
+                "its kernels was ever interrupted, delete the file `lock` that it left in ~/.cache/torch_extensions.",
+            )
+        time.sleep(0.05)
+
+
+def _failure(folder: Path, code: int, rank: int) -> LlmconvError:
+    if (folder / "error").exists():
+        return pickle.loads((folder / "error").read_bytes())
+    ending = f"was ended by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
+    lines = (folder / f"log{rank}").read_text(errors="replace").strip().splitlines()[-8:]
+    return MachineError(
+        "rank-died",
+        f"DeepSpeed's rank {rank} {ending}, so there is no result. Run `llmconv doctor`, and see that the machine "
+        f"has memory free. Its last output: {' | '.join(lines)[-1500:] or 'none'}",
+    )
+
+
+def serve(parent: int) -> None:
+    """A rank's main function. It runs in the folder that `run_ranks` made."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        sys.exit(1)
+    folder, rank = Path.cwd(), os.environ["RANK"]
+
+    def beat(units: int) -> None:
+        with (folder / "pulse").open("ab") as pulse:
+            pulse.write(b".")
+
+    progress.display.set(lambda title, total: contextlib.nullcontext(beat))
+    job, arguments = pickle.loads((folder / "job").read_bytes())
+    try:
+        result = job((folder / "rendezvous").as_uri(), *arguments)
+    except LlmconvError as error:
+        (folder / f"error{rank}").write_bytes(pickle.dumps(error))
+        (folder / f"error{rank}").replace(folder / "error")
+        os._exit(1)
+    with (folder / f"result{rank}").open("wb") as file:
+        pickle.dump(result if rank == "0" else None, file)
+    os._exit(0)  # the destructors of CUDA and of a process group can abort or hang once a peer has gone

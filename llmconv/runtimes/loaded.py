@@ -1,0 +1,65 @@
+"""Loads an artifact for inference."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+import torch
+from torch import Tensor
+
+from llmconv.errors import InputError, UnsupportedError
+from llmconv.options import Options
+from llmconv.release.manifest import read_manifest
+from llmconv.runtimes.deepspeed import installation
+from llmconv.runtimes.deepspeed.engine import KernelEngine
+from llmconv.runtimes.deepspeed.files import DeepSpeedFiles
+from llmconv.runtimes.deepspeed.group import join
+from llmconv.runtimes.emulation import EmulatorEngine
+
+if TYPE_CHECKING:
+    from llmconv.runtimes.generation import LoadedModel
+
+
+def load(artifact: str | os.PathLike[str], *, backend: Literal["deepspeed", "emulator"] | None = None) -> "LoadedModel":
+    """A model with transformers' `forward` and `generate`, from an artifact's folder.
+
+    By default it runs on DeepSpeed's CUDA kernels, and each of the artifact's ranks makes this call.
+    `backend="emulator"` runs an artifact of either target in one process, with no GPU.
+    """
+    from llmconv.runtimes.generation import LoadedModel, read_generation_config
+
+    if backend not in (None, "deepspeed", "emulator"):
+        raise InputError("bad-option", f"{backend!r} is not a backend. Use 'deepspeed' or 'emulator'.")
+    folder = Path(artifact)
+    options = read_manifest(folder).options
+    defaults = read_generation_config(folder)
+    if backend == "emulator":
+        return LoadedModel(_Emulated(folder, options), options, defaults)
+    require_kernels(folder, options, "backend='emulator'")
+    engine = KernelEngine(DeepSpeedFiles(folder, options), options, join(options.degree))
+    return LoadedModel(engine, options, defaults)
+
+
+def require_kernels(folder: Path, options: Options, emulator_option: str) -> None:
+    if options.target != "deepspeed":
+        raise UnsupportedError(
+            "neuron-artifact",
+            f"{folder} is a Neuron artifact. To serve it, use the lines in {folder / 'README.md'}. "
+            f"To try it here, use {emulator_option}.",
+        )
+    installation.require(f"To run the artifact without the kernels, use {emulator_option}.")
+
+
+class _Emulated:
+    def __init__(self, folder: Path, options: Options) -> None:
+        self._engine = EmulatorEngine(folder, options)
+        self.spec, self.device = self._engine.spec, torch.device("cpu")
+
+    def start(self, length: int) -> None:
+        self._engine.start()
+
+    def step(self, ids: Tensor, mask: Tensor, last_only: bool = False) -> Tensor:
+        return self._engine.step(ids.cpu(), mask.cpu(), last_only)
+
+    def agree(self, tensor: Tensor) -> Tensor:
+        return tensor
