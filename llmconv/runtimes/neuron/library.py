@@ -20,6 +20,7 @@ from llmconv.runtimes.neuron.classes import NeuronClass, token_buckets
 from llmconv.runtimes.neuron.connection import Connection
 from llmconv.runtimes.neuron.costs import device_seconds, graph_bytes, graph_seconds
 from llmconv.runtimes.neuron.engine import LibraryEngine
+from llmconv.runtimes.neuron.files import read_settings
 from llmconv.runtimes.neuron.instances import GIB, USABLE_BYTES, core_bytes
 from llmconv.runtimes.neuron.recipe import COMPILED, Recipe, recipe_for, saves_graphs
 
@@ -168,6 +169,4 @@ class NeuronLibrary:
 
 
 def _recipe(folder: Path, options: Options) -> Recipe:
-    from llmconv.runtimes.neuron.files import read_settings
-
     return recipe_for(*read_settings(folder), options)

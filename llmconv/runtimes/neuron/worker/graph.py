@@ -11,7 +11,7 @@ import torch
 from .faults import Inconclusive
 from .recorder import PrimitiveType
 
-# The library's buffers hold unsigned 32-bit values in signed tensors too.
+# The library's buffers hold wide unsigned values in signed tensors too.
 DTYPES = {
     PrimitiveType.PRED: torch.bool,
     PrimitiveType.S8: torch.int8,
@@ -20,6 +20,7 @@ DTYPES = {
     PrimitiveType.S64: torch.int64,
     PrimitiveType.U8: torch.uint8,
     PrimitiveType.U32: torch.int32,
+    PrimitiveType.U64: torch.int64,
     PrimitiveType.F16: torch.float16,
     PrimitiveType.F32: torch.float32,
     PrimitiveType.F64: torch.float64,

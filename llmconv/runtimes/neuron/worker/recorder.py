@@ -104,6 +104,7 @@ class Scribe:
     """`Scribe()(function)` records the graph that `function(scribe)` builds, as `module_proto`."""
 
     context: Scribe | None = None
+    module_proto: Module
 
     def __init__(self, serializer: Any = None) -> None:
         self.instructions: list[dict[str, Any]] = []

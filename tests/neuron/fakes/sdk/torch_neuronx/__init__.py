@@ -1,0 +1,22 @@
+"""A driver for tests: the interpreter, which loads only what the fake compiler has compiled."""
+
+import os
+import sys
+
+from llmconv_worker import driver, standins
+
+
+class Driver(driver.Driver):
+    def allocate(self, tensors):
+        if "FAKE_NO_DEVICE" in os.environ:
+            raise RuntimeError("The Neuron runtime could not be initialized")
+        return super().allocate(tensors)
+
+    def load(self, data, degree, *cores):
+        if not data.startswith(b"NEFF"):
+            raise RuntimeError("Invalid NEFF")
+        return super().load(data[4:], degree)
+
+
+sys.meta_path.append(standins.Finder())  # for the SDK's submodules
+standins.install_driver(Driver())
