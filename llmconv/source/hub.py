@@ -88,6 +88,6 @@ def _explained(repo: str, revision: str | None) -> Iterator[None]:
             ) from error
         raise MachineError(
             "hub-unreachable",
-            f"{repo} is not a folder here, the cache lacks some of it, and the Hub cannot be reached: {cause_of(error)}. "
+            f"{repo} is not a folder here, nor wholly in the cache, and the Hub cannot be reached: {cause_of(error)}. "
             "Check the network, HF_HUB_OFFLINE and HF_ENDPOINT, or give a local folder.",
         ) from error
