@@ -1,8 +1,8 @@
-"""The report as one offline page."""
+"""The report as one offline page, with no scripts."""
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from llmconv.release import wording
+from llmconv.release import charts, wording
 from llmconv.report import Report
 
 
@@ -14,4 +14,6 @@ def render(report: Report) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    return wording.printable(environment.get_template("report.html.jinja").render(report=report, wording=wording))
+    environment.filters["figure"] = wording.figure
+    page = environment.get_template("report.html.jinja").render(report=report, wording=wording, charts=charts)
+    return wording.printable(page)

@@ -32,22 +32,8 @@ def summary(report: Report) -> str:
 
 
 def _verdict(report: Report) -> list[str]:
-    facts = [f"Evidence, {level}: {wording.LEVELS[level]}" for level in report.evidence]
-    for run in report.runs:
-        facts.append(f"The {run.level} run: " + ", ".join(f"{key} {value}" for key, value in run.details.items()))
-    if report.first_fault:
-        facts.append(f"First fault: {report.first_fault}")
-    if precision := report.precision:
-        top1 = "" if precision.top1 is None else f", top-1 agreement {precision.top1:.1%}"
-        facts.append(f"Precision: mean KL {wording.figure(precision.mean_kl)}{top1}, over {precision.tokens} tokens")
-    if source := report.source:
-        revision = f" at {source.revision}" if source.revision else ""
-        facts.append(f"Source: {wording.model_name(source)}{revision} ({source.model_type})")
-    if report.options:
-        facts.append(f"Options: {wording.flags(report.options)}")
-    if report.runtime_class:
-        facts.append(f"Runtime class: {report.runtime_class}")
-    hardware = wording.hardware(report) if report.evidence else ""
+    facts = [f"{heading}: {fact}" for heading, fact in wording.facts(report)]
+    hardware = wording.hardware(report)
     return [f"**Verdict: {report.verdict}.** {wording.VERDICTS[report.verdict]} {hardware}".rstrip(), _bullets(facts)]
 
 

@@ -6,32 +6,55 @@ from pathlib import Path
 
 from llmconv import progress
 from llmconv.errors import InputError
-from llmconv.release.manifest import MANIFEST, FileDigest, Manifest, digest_file, list_files, read_manifest
+from llmconv.release.manifest import (
+    MANIFEST,
+    MAX_MANIFEST_BYTES,
+    FileDigest,
+    Manifest,
+    digest_file,
+    list_files,
+    parse_manifest,
+    read_manifest,
+)
+from llmconv.release.stores import THREADS, Store, connect, local_folder
 from llmconv.report import Finding, Report
 
-_THREADS = 4
 _MAX_NAMED = 20
 
 
 def verify(location: str) -> Report:
-    folder = Path(location)
-    if not folder.is_dir():
-        raise InputError("no-artifact", f"{location} is not a folder. Check the path.")
+    """The recorded verdict, or `fail` if the files are not the ones that it was given for."""
     try:
-        manifest = read_manifest(folder)
+        if folder := local_folder(location):
+            if not folder.is_dir():
+                raise InputError("no-artifact", f"{location} is not a folder. Check the path.")
+            manifest = read_manifest(folder)
+            return judge(manifest, location, digest_findings(folder, manifest))
+        with connect(location) as store:
+            if not store.sizes:
+                raise InputError("no-artifact", f"Nothing is at {location}. Check the address and the credentials.")
+            manifest = remote_manifest(store, location)
+            return judge(manifest, location, compare(manifest, store.sizes, store.digest))
     except InputError as error:
-        if error.code == "newer-format":
+        if error.code not in ("no-manifest", "bad-manifest"):
             raise
         return Report(verdict="fail", findings=[_finding(error.code, error.message)])
-    return judge(manifest, location, digest_findings(folder, manifest))
 
 
 def judge(manifest: Manifest, location: str, findings: list[Finding]) -> Report:
-    """The recorded verdict, which holds only while the files are the ones that it was given for."""
     report = manifest.report(location)
     if findings:
         report.verdict, report.findings = "fail", findings + report.findings
     return report
+
+
+def remote_manifest(store: Store, url: str) -> Manifest:
+    if MANIFEST not in store.sizes:
+        raise InputError(
+            "no-manifest", f"{url} has no {MANIFEST}: it is an unfinished upload, or no artifact. Publish it again."
+        )
+    with store.open(MANIFEST) as stream:
+        return parse_manifest(stream.read(MAX_MANIFEST_BYTES + 1), f"{url.rstrip('/')}/{MANIFEST}")
 
 
 def digest_findings(folder: Path, manifest: Manifest) -> list[Finding]:
@@ -46,17 +69,19 @@ def is_bookkeeping(name: str) -> bool:
 def compare(manifest: Manifest, sizes: Mapping[str, int | None], digest: Callable[[str], FileDigest]) -> list[Finding]:
     files = manifest.files
     alike = [name for name in files if sizes.get(name) == files[name].size]
-    intact = set()
-    with progress.step("Checking digests", sum(files[name].size for name in alike)) as advance:
-        with ThreadPoolExecutor(_THREADS) as pool:
-            for name, found in zip(alike, pool.map(digest, alike), strict=True):
-                advance(files[name].size)
-                if found == files[name]:
-                    intact.add(name)
+    changed = files.keys() & sizes.keys()
+    with (
+        progress.step("Checking digests", sum(files[name].size for name in alike)) as advance,
+        ThreadPoolExecutor(THREADS) as pool,
+    ):
+        for name, found in zip(alike, pool.map(digest, alike), strict=True):
+            advance(files[name].size)
+            if found == files[name]:
+                changed.remove(name)
     extra = {name for name in sizes.keys() - files.keys() - {MANIFEST} if not is_bookkeeping(name)}
     restore = "Copy the artifact again, or convert again with --force."
     return [
-        *_each("file-changed", (files.keys() & sizes.keys()) - intact, f"differs from its digest. {restore}"),
+        *_each("file-changed", changed, f"differs from its digest. {restore}"),
         *_each("file-missing", files.keys() - sizes.keys(), f"is missing. {restore}"),
         *_each("file-extra", extra, "is not in the manifest, and a loader might read it. Move it out of the artifact."),
     ]

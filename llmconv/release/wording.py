@@ -1,9 +1,10 @@
 """The sentences and figures that the README, the HTML report and the CI reports share."""
 
 import re
+from collections.abc import Iterator
 
-from llmconv.options import Level, Options
-from llmconv.report import Report, SourceIdentity, Verdict
+from llmconv.options import DEFAULT_MAX_KL, Level, Options
+from llmconv.report import Precision, Report, SourceIdentity, Verdict
 
 VERDICTS: dict[Verdict, str] = {
     "pass": "The artifact computes what its source computes, on every check that ran.",
@@ -14,16 +15,46 @@ VERDICTS: dict[Verdict, str] = {
 }
 
 LEVELS: dict[Level, str] = {
-    "emulator": "llmconv's PyTorch model of the runtime, run from the artifact's files.",
-    "graph": "The Neuron library's own loader and graphs, interpreted on a CPU.",
-    "device": "The real runtime, on its accelerator.",
+    "emulator": "llmconv's PyTorch model of the runtime, run from the artifact's files",
+    "graph": "the Neuron library's own loader and graphs, interpreted on a CPU",
+    "device": "the real runtime on its accelerator",
 }
+
+
+def facts(report: Report) -> Iterator[tuple[str, str]]:
+    """What stands under the verdict, the evidence first."""
+    if report.first_fault:
+        yield "First fault", str(report.first_fault)
+    for level in report.evidence:
+        yield "Evidence", f"{level}, {LEVELS[level]}"
+    if report.precision:
+        yield "Precision", _precision(report.precision)
+    for run in report.runs:
+        parts = [", ".join(f"{key} {value}" for key, value in run.details.items())]
+        if run.precision:
+            parts.append(_precision(run.precision))
+        if run.agreement is not None:
+            parts.append(f"distance from the emulator {figure(run.agreement)} of its limit")
+        yield f"{run.level.capitalize()} run", "; ".join(filter(None, parts))
+    if source := report.source:
+        revision = f" at {source.revision}" if source.revision else ""
+        yield "Source", f"{model_name(source)} ({source.model_type}){revision}"
+    if report.options:
+        budget = f" --max-kl {figure(report.options.max_kl)}" if report.options.max_kl != DEFAULT_MAX_KL else ""
+        yield "Options", flags(report.options) + budget
+    if report.runtime_class:
+        yield "Runtime class", report.runtime_class
+
+
+def _precision(precision: Precision) -> str:
+    top1 = "" if precision.top1 is None else f", top-1 agreement {precision.top1:.1%}"
+    return f"mean KL {figure(precision.mean_kl)}{top1}, over {precision.tokens:,} tokens"
 
 
 def hardware(report: Report) -> str:
     if "device" not in report.evidence:
-        return "Not run on an accelerator."
-    return "Verified on hardware." if report.verdict in ("pass", "warn") else "Run on an accelerator."
+        return "The real runtime has not run it on an accelerator." if report.verdict in ("pass", "warn") else ""
+    return "Verified on hardware." if report.verdict in ("pass", "warn") else ""
 
 
 def flags(options: Options) -> str:

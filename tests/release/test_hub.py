@@ -1,0 +1,117 @@
+import pytest
+from huggingface_hub import constants
+
+from llmconv.errors import ArtifactError, InputError, MachineError
+from llmconv.release.publish import publish
+from llmconv.release.verify import verify
+from tests.release import samples
+from tests.release.hub_server import TOKEN, Hub, Repo
+from tests.release.samples import WEIGHT, codes
+
+URL = "hf://org/model"
+
+
+@pytest.fixture
+def hub(serve, monkeypatch):
+    state = Hub()
+    with serve(state.app) as server:
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setenv("HF_TOKEN", TOKEN)
+        server.repos, server.objects = state.repos, state.objects
+        yield server
+
+
+def commits(hub):
+    """What each commit after the repository's first holds."""
+    return [
+        {name: content for name, content in files.items() if name != ".gitattributes"}
+        for files in hub.repos["org/model"].commits[1:]
+    ]
+
+
+@pytest.mark.parametrize("public", [False, True])
+def test_one_commit_private_unless_asked(hub, artifact, public):
+    publish(artifact, URL, public=public)
+    assert hub.repos["org/model"].private is not public
+    assert len(hub.objects) == 3
+    assert verify(URL).verdict == "pass"
+    assert publish(artifact, URL, public=public).up_to_date
+    assert commits(hub) == [samples.contents(artifact)]
+
+
+@pytest.mark.parametrize("private", [False, True])
+def test_a_repository_of_the_other_visibility_is_refused(hub, artifact, private):
+    hub.repos["org/model"] = Repo(private, [{}])
+    with pytest.raises(InputError, match="--public"):
+        publish(artifact, URL, public=private, force=True)
+    assert commits(hub) == []
+
+
+def test_force_replaces_an_artifact_in_one_commit(hub, artifact, tmp_path):
+    old = samples.artifact(tmp_path / "old", seed=1, weights=5)
+    publish(old, URL)
+    with pytest.raises(InputError, match="--force"):
+        publish(artifact, URL)
+    publish(artifact, URL, force=True)
+    assert commits(hub) == [samples.contents(old), samples.contents(artifact)]
+    assert ".gitattributes" in hub.repos["org/model"].commits[-1]
+
+
+def test_a_repository_that_holds_a_model_is_never_replaced(hub, artifact):
+    hub.repos["org/model"] = Repo(True, [{"config.json": b"{}", "model.safetensors": b"theirs"}])
+    with pytest.raises(InputError, match="never replaced"):
+        publish(artifact, URL, force=True)
+    assert commits(hub) == []
+
+
+def test_verify_finds_changed_missing_and_extra_files(hub, artifact):
+    publish(artifact, URL)
+    files = hub.repos["org/model"].commits[-1]
+    files |= {WEIGHT: bytes(4096), "config.json": b"[]", "model.safetensors": b"stale"}
+    del files["README.md"]
+    report = verify(URL)
+    assert (report.verdict, codes(report)) == ("fail", ["file-changed", "file-changed", "file-missing", "file-extra"])
+
+
+def test_a_cut_upload_commits_nothing(hub, artifact):
+    hub.before = lambda method, path: "403 Forbidden" if method == "PUT" else None
+    with pytest.raises(MachineError, match="403"):
+        publish(artifact, URL)
+    assert commits(hub) == []
+    assert codes(verify(URL)) == ["no-manifest"]
+
+
+def test_a_file_that_changes_during_the_upload_commits_nothing(hub, artifact):
+    hub.before = lambda method, path: samples.flip(artifact / "config.json") if path.endswith("/batch") else None
+    with pytest.raises(ArtifactError, match="changed during the upload"):
+        publish(artifact, URL)
+    assert commits(hub) == []
+
+
+def test_a_commit_that_lands_first_wins(hub, artifact):
+    def commit_first(method, path):
+        if path.endswith("/batch"):
+            hub.repos["org/model"].commits.append({"config.json": b"theirs"})
+
+    hub.before = commit_first
+    with pytest.raises(MachineError, match="A commit has happened since"):
+        publish(artifact, URL)
+    assert commits(hub) == [{"config.json": b"theirs"}]
+
+
+def test_a_wrong_token_is_reported_and_not_shown(hub, artifact, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_wrong")
+    with pytest.raises(MachineError, match="Invalid credentials") as raised:
+        publish(artifact, URL)
+    assert "hf_wrong" not in str(raised.value)
+
+
+@pytest.mark.parametrize("url", ["hf://model", "hf://org/model/folder", "hf://org/a b", "hf://org/absent"])
+def test_a_name_that_is_no_repository(hub, url):
+    with pytest.raises(InputError, match=url):
+        verify(url)

@@ -1,0 +1,140 @@
+import os
+import uuid
+
+import boto3
+import pytest
+from moto.server import create_backend_app
+
+from llmconv.errors import ArtifactError, InputError, MachineError
+from llmconv.release.manifest import MANIFEST
+from llmconv.release.publish import publish
+from llmconv.release.verify import verify
+from tests.release import samples
+from tests.release.samples import WEIGHT, codes
+
+
+@pytest.fixture
+def s3(serve, monkeypatch):
+    with serve(create_backend_app("s3")) as server:
+        for name, value in {
+            "AWS_ENDPOINT_URL": server.url,
+            "AWS_ACCESS_KEY_ID": "dummy",
+            "AWS_SECRET_ACCESS_KEY": "dummy",
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "AWS_CONFIG_FILE": os.devnull,
+            "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+        }.items():
+            monkeypatch.setenv(name, value)
+        server.bucket = boto3.resource("s3", endpoint_url=server.url).create_bucket(Bucket=uuid.uuid4().hex)
+        server.model = f"s3://{server.bucket.name}/model"
+        server.requests.clear()
+        yield server
+
+
+def stored(s3):
+    return {each.key.removeprefix("model/"): each.get()["Body"].read() for each in s3.bucket.objects.all()}
+
+
+def written(s3):
+    return [path.partition("/model/")[2] for method, path in s3.requests if method in ("PUT", "POST", "DELETE")]
+
+
+def at_weight(action):
+    return lambda method, path: action() if method == "PUT" and path.endswith("p1.weight") else None
+
+
+def test_upload_is_whole_and_the_manifest_goes_last(s3, artifact):
+    report = publish(artifact, s3.model)
+    assert (report.verdict, report.artifact, report.up_to_date) == ("pass", s3.model, False)
+    assert written(s3).index(MANIFEST) == len(samples.contents(artifact)) - 1
+    assert stored(s3) == samples.contents(artifact)
+    assert verify(s3.model + "/").verdict == "pass"
+
+    s3.requests.clear()
+    assert publish(artifact, s3.model).up_to_date
+    assert written(s3) == []
+
+
+def test_verify_finds_changed_missing_and_extra_objects(s3, artifact):
+    publish(artifact, s3.model)
+    s3.bucket.put_object(Key=f"model/{WEIGHT}", Body=bytes(4096))
+    s3.bucket.Object("model/config.json").delete()
+    s3.bucket.put_object(Key="model/model.safetensors", Body=b"stale")
+    report = verify(s3.model)
+    assert (report.verdict, codes(report)) == ("fail", ["file-changed", "file-missing", "file-extra"])
+
+
+def test_neighbours_and_folder_markers_are_no_part_of_it(s3, artifact):
+    s3.bucket.put_object(Key="model-2/config.json", Body=b"theirs")
+    s3.bucket.put_object(Key="model/", Body=b"")
+    publish(artifact, s3.model)
+    assert verify(s3.model).verdict == "pass"
+
+
+@pytest.mark.parametrize("replacing", [False, True])
+def test_an_upload_cut_halfway_never_looks_published_and_can_be_repeated(s3, artifact, tmp_path, replacing):
+    if replacing:
+        publish(samples.artifact(tmp_path / "old", seed=1, weights=5), s3.model)
+    s3.before = at_weight(lambda: "403 Forbidden")
+    with pytest.raises(MachineError, match="s3://"):
+        publish(artifact, s3.model, force=replacing)
+    assert stored(s3)[WEIGHT] == (artifact / WEIGHT).read_bytes()
+    report = verify(s3.model)
+    assert (report.verdict, codes(report)) == ("fail", ["no-manifest"])
+
+    s3.before = lambda method, path: None
+    publish(artifact, s3.model)
+    assert stored(s3) == samples.contents(artifact)
+
+
+def test_another_artifact_is_replaced_only_with_force(s3, artifact, tmp_path):
+    old = samples.artifact(tmp_path / "old", seed=1, weights=5)
+    publish(old, s3.model)
+    with pytest.raises(InputError, match="--force"):
+        publish(artifact, s3.model)
+    assert stored(s3) == samples.contents(old)
+    publish(artifact, s3.model, force=True)
+    assert stored(s3) == samples.contents(artifact)
+
+
+def test_a_damaged_copy_is_not_up_to_date(s3, artifact):
+    publish(artifact, s3.model)
+    s3.bucket.put_object(Key=f"model/{WEIGHT}", Body=bytes(4096))
+    with pytest.raises(InputError, match="damaged"):
+        publish(artifact, s3.model)
+
+
+@pytest.mark.parametrize("keys", [["model/config.json"], ["model"], ["model/llmconv-report.html", "model/build.log"]])
+def test_other_peoples_objects_are_never_touched(s3, artifact, keys):
+    for key in keys:
+        s3.bucket.put_object(Key=key, Body=b"theirs")
+    s3.requests.clear()
+    with pytest.raises(InputError, match="never replaced"):
+        publish(artifact, s3.model, force=True)
+    assert written(s3) == []
+
+
+def test_a_file_that_changes_during_the_upload_stops_it(s3, artifact):
+    s3.before = at_weight(lambda: samples.flip(artifact / WEIGHT))
+    with pytest.raises(ArtifactError, match="changed during the upload"):
+        publish(artifact, s3.model)
+    assert MANIFEST not in stored(s3)
+
+
+def test_an_object_lost_during_the_upload_stops_it(s3, artifact):
+    s3.before = at_weight(lambda: s3.bucket.Object("model/llmconv-report.html").delete() and None)
+    with pytest.raises(MachineError, match="does not hold what was uploaded"):
+        publish(artifact, s3.model)
+    assert MANIFEST not in stored(s3)
+
+
+def test_a_missing_bucket_is_not_created(s3, artifact):
+    with pytest.raises(MachineError, match="bucket does not exist"):
+        publish(artifact, "s3://no-such-bucket/model")
+    assert written(s3) == []
+
+
+def test_an_empty_prefix_is_no_artifact(s3):
+    with pytest.raises(InputError, match="Nothing is at"):
+        verify(s3.model)
