@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,6 +12,7 @@ import torch
 
 from llmconv import progress
 from llmconv.errors import MachineError
+from llmconv.policies.spec import Rotary
 from llmconv.runtimes.interface import Run
 from llmconv.runtimes.neuron import library
 from llmconv.runtimes.neuron.classes import CLASSES
@@ -146,3 +148,12 @@ def test_a_failed_compilation_keeps_its_log(fake_library, fake_sdk, folder, tmp_
     log = (tmp_path / "compile.log").read_text()
     assert "Compiling with" in log
     assert "the compiler's own account" in log
+
+
+@pytest.mark.parametrize(("version", "suits"), [("4.42.4", False), ("4.43.0", True)])
+def test_llama3_scaling_needs_a_later_transformers(fake_library, transformers_version, version, suits):
+    transformers_version(version)
+    spec = replace(SMALL, rotary=Rotary(8, 5e5, False, {"rope_type": "llama3"}, ()))
+    obstacle = NeuronLibrary(PYTHON).obstacle("graph", spec, options())
+    assert obstacle is None if suits else "transformers>=4.43" in obstacle
+    assert NeuronLibrary(PYTHON).obstacle("graph", SMALL, options()) is None

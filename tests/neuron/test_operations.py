@@ -333,6 +333,12 @@ def test_top_k_puts_the_lower_index_first_in_a_tie(member, expected):
     same(evaluate(build, [[1.0, 5.0, 0.0, 5.0], [2.0, 2.0, 9.0, 2.0]]), expected)
 
 
+@pytest.mark.parametrize(("axis", "expected"), [(b"0", [0, 1]), (b"1", [0, 0])])
+def test_arg_max_takes_the_lower_index_in_a_tie(axis, expected):
+    settings = {"custom_call_target": "AwsNeuronArgMax", "backend_config": axis}
+    same(evaluate(lambda s, a: s.u32[2].CustomCall(a, **settings), [[5.0, 1.0], [5.0, 3.0]]), expected)
+
+
 @pytest.mark.parametrize(
     ("build", "named"),
     [

@@ -9,10 +9,11 @@ from llmconv.runtimes.neuron.instances import GIB, core_bytes
 LONGEST_PROMPT = 2048  # a longer one selects Llama's flash-attention kernel, which has no HLO
 
 # The interpreter on one core of a server CPU.
-START_SECONDS = 6
-LAYER_SECONDS = 1.5e-3  # Python's share of one layer in one graph
-WEIGHTS_PER_SECOND = 2e9  # read by a one-token graph
-PRODUCTS_PER_SECOND = 3e10  # multiply-adds in a prompt graph
+START_SECONDS = 4
+LOADED_PER_SECOND = 1e8  # weights
+LAYER_SECONDS = 3e-3  # Python's share of one layer in one graph
+WEIGHTS_PER_SECOND = 4e9  # read by a one-token graph
+PRODUCTS_PER_SECOND = 2e10  # multiply-adds in a prompt graph
 
 # Guesses: nothing has been timed on a device.
 COMPILE_SECONDS_PER_LAYER = 10
@@ -32,8 +33,8 @@ def graph_bytes(spec: Spec, options: Options) -> int:
 
 def graph_seconds(spec: Spec, options: Options, runs: list[Run]) -> float:
     weights, rows = spec.parameters(), options.batch_size
-    step = spec.layers * LAYER_SECONDS + weights / WEIGHTS_PER_SECOND + weights * rows / PRODUCTS_PER_SECOND
-    seconds = START_SECONDS + 10 * weights / WEIGHTS_PER_SECOND
+    step = spec.layers * LAYER_SECONDS + weights / WEIGHTS_PER_SECOND + 2 * weights * rows / PRODUCTS_PER_SECOND
+    seconds = START_SECONDS + weights / LOADED_PER_SECOND
     for run in runs:
         prompt = _prompt_graph(spec, options, run.prompt_length)
         seconds += prompt * rows * (weights + 6 * spec.layers * spec.hidden * prompt) / PRODUCTS_PER_SECOND
@@ -44,7 +45,7 @@ def graph_seconds(spec: Spec, options: Options, runs: list[Run]) -> float:
 def device_seconds(spec: Spec, options: Options, runs: list[Run]) -> float:
     compiling = 0 if options.compile else COMPILE_SECONDS_PER_LAYER * spec.layers
     steps = 2 * sum(run.positions[-1] + 1 for run in runs)
-    return START_SECONDS + compiling + 10 * spec.parameters() / WEIGHTS_PER_SECOND + steps * DEVICE_STEP_SECONDS
+    return START_SECONDS + compiling + spec.parameters() / LOADED_PER_SECOND + steps * DEVICE_STEP_SECONDS
 
 
 def _prompt_graph(spec: Spec, options: Options, length: int) -> int:

@@ -1,7 +1,5 @@
 """A model that a worker has loaded with the real library."""
 
-from typing import Any
-
 import torch
 from safetensors.torch import load, save_file
 from torch import Tensor
@@ -30,8 +28,7 @@ class LibraryEngine:
         path = self.worker.scratch / "step.safetensors"
         pads = (mask.cumsum(1) == 0).sum(1, dtype=torch.int32)
         save_file({"ids": ids.contiguous(), "pads": pads}, path)
-        request: dict[str, Any] = {"path": str(path), "position": position}
-        self.worker.ask("forward", STEP_PATIENCE, **request)
+        self.worker.ask("forward", STEP_PATIENCE, path=str(path), position=position)
         return load(path.read_bytes())["logits"][:, None]
 
     def play(self, run: Run, advance: Advance) -> Tensor:

@@ -1,17 +1,18 @@
 """What the Neuron environment and this machine have, and how to get what they lack."""
 
 import re
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
 from llmconv.errors import MachineError
 from llmconv.runtimes.neuron.connection import Connection
 from llmconv.runtimes.neuron.instances import CORES_PER_CHIP
+from llmconv.runtimes.neuron.recipe import OLDEST_TRANSFORMERS, TOO_NEW_TRANSFORMERS, transformers_range
 
 DEVICES = Path("/dev")
 PRODUCT_NAME = Path("/sys/devices/virtual/dmi/id/product_name")  # on EC2, the instance type
 SURVEY_PATIENCE = 60
-OLDEST_TRANSFORMERS, TOO_NEW_TRANSFORMERS = (4, 36), (4, 48)
 
 _SETUP = "docs/neuron.md has the set-up."
 _SOURCES = "from AWS's Neuron package index or from the aws-neuron/transformers-neuronx repository"
@@ -73,12 +74,21 @@ def _library_fault(python: Path, versions: dict[str, str], placeholder: bool) ->
         )
     if "transformers-neuronx" not in versions:
         return f"{python} has no transformers-neuronx. Install it {_SOURCES}, not from PyPI. {_SETUP}"
-    pin = f"{python} -m pip install 'transformers>=4.36,<4.48'"
     if missing := [name for name in ("torch", "numpy", "safetensors", "transformers") if name not in versions]:
-        return f"transformers-neuronx needs {', '.join(missing)}. Run: {pin} torch safetensors"
+        return f"transformers-neuronx needs {', '.join(missing)}. Run: {_pin(python)} torch safetensors"
+    return transformers_fault(python, versions)
+
+
+def transformers_fault(
+    python: Path | None, versions: dict[str, str], oldest: tuple[int, int] = OLDEST_TRANSFORMERS
+) -> str | None:
     release = tuple(int(part) for part in re.findall(r"\d+", versions["transformers"])[:2])
-    if release >= TOO_NEW_TRANSFORMERS:
-        return f"transformers {versions['transformers']} is too new for transformers-neuronx. Run: {pin}"
-    if release < OLDEST_TRANSFORMERS:
-        return f"transformers {versions['transformers']} is too old for transformers-neuronx. Run: {pin}"
-    return None
+    if oldest <= release < TOO_NEW_TRANSFORMERS:
+        return None
+    age = "old" if release < oldest else "new"
+    reader = "transformers-neuronx" if oldest == OLDEST_TRANSFORMERS else "this model's config"
+    return f"transformers {versions['transformers']} is too {age} for {reader}. Run: {_pin(python, oldest)}"
+
+
+def _pin(python: Path | None, oldest: tuple[int, int] = OLDEST_TRANSFORMERS) -> str:
+    return shlex.join([str(python), "-m", "pip", "install", transformers_range(oldest)])

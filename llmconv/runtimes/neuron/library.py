@@ -22,7 +22,7 @@ from llmconv.runtimes.neuron.costs import device_seconds, graph_bytes, graph_sec
 from llmconv.runtimes.neuron.engine import LibraryEngine
 from llmconv.runtimes.neuron.files import read_settings
 from llmconv.runtimes.neuron.instances import GIB, USABLE_BYTES, core_bytes
-from llmconv.runtimes.neuron.recipe import COMPILED, Recipe, recipe_for, saves_graphs
+from llmconv.runtimes.neuron.recipe import COMPILED, Recipe, oldest_transformers, recipe_for, saves_graphs
 
 LOAD_PATIENCE = 60 * 60
 COMPILE_PATIENCE = 12 * 60 * 60  # for one graph
@@ -55,6 +55,11 @@ class NeuronLibrary:
         return [(what, fault is None, fault or detail) for what, fault, detail in rows]
 
     def obstacle(self, level: Level, spec: Spec, options: Options) -> str | None:
+        found = self._environment
+        if fault := found.fault or environment.transformers_fault(
+            self.python, found.versions, oldest_transformers(spec)
+        ):
+            return fault
         if level == "device":
             if fault := self._device_obstacle(options):
                 return fault
@@ -65,8 +70,6 @@ class NeuronLibrary:
                     f"{USABLE_BYTES // GIB}. Raise --tp, or lower --n-positions or --batch-size."
                 )
             return None
-        if self._environment.fault:
-            return self._environment.fault
         need, free = graph_bytes(spec, options), psutil.virtual_memory().available
         if need > free:
             return (

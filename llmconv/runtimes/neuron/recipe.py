@@ -8,11 +8,22 @@ from llmconv.policies.spec import Spec
 from llmconv.runtimes.neuron.classes import NeuronClass, token_buckets
 
 COMPILED = "compiled"  # the artifact's subfolder for compiled graphs
+OLDEST_TRANSFORMERS, TOO_NEW_TRANSFORMERS = (4, 36), (4, 48)
 
 
 def saves_graphs(model_class: NeuronClass) -> bool:
     """Whether the class has `cpu_compile`, `save` and `load`. The others compile inside `to_neuron`, on a device."""
     return model_class.model_type not in ("gptj", "gpt_neox")
+
+
+def transformers_range(oldest: tuple[int, int]) -> str:
+    return "transformers>={}.{},<{}.{}".format(*oldest, *TOO_NEW_TRANSFORMERS)
+
+
+def oldest_transformers(spec: Spec) -> tuple[int, int]:
+    """The library reads config.json through transformers, whose older versions refuse llama3 rope scaling."""
+    scaling = (spec.rotary and spec.rotary.scaling) or {}
+    return (4, 43) if scaling.get("rope_type") == "llama3" else OLDEST_TRANSFORMERS
 
 
 @dataclass(frozen=True)
@@ -22,6 +33,7 @@ class Recipe:
     prompt_buckets: list[int]  # the lengths of the prompt graphs; any excess goes token by token
     left_padding: bool  # whether start_ids is honoured
     compiled: bool = False  # whether the artifact holds compiled graphs
+    transformers: tuple[int, int] = OLDEST_TRANSFORMERS  # the oldest that reads its config
 
     def opening(self, folder: str) -> str:
         """Python that makes `model`, with nothing compiled or on a device yet."""
@@ -49,6 +61,7 @@ class Recipe:
         """The library's traps that no argument avoids."""
         rows, length = self.arguments["batch_size"], self.arguments["n_positions"]
         limits = [
+            f"Load it under {transformers_range(self.transformers)}. Under transformers 5 the library misreads rope.",
             f"Each call takes exactly {rows} row{'s' * (rows > 1)}, and a row holds at most {length:,} tokens, "
             "padding and generated tokens included.",
             "Give the whole prompt in the first call, and one token in each call after it.",
@@ -87,4 +100,4 @@ def recipe_for(model_class: NeuronClass, spec: Spec, options: Options) -> Recipe
         if buckets != default:
             arguments["context_length_estimate"] = buckets or 0
     left_padding = model_class.model_type != "gptj" and (options.batch_size > 1 or not buckets)
-    return Recipe(model_class, arguments, buckets, left_padding, options.compile)
+    return Recipe(model_class, arguments, buckets, left_padding, options.compile, oldest_transformers(spec))

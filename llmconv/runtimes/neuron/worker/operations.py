@@ -319,6 +319,11 @@ def top_k(instruction: Instruction, degree: int) -> Function:
     return lambda value: tuple(part[..., :count] for part in value.sort(dim=-1, descending=True, stable=True))
 
 
+def arg_max(instruction: Instruction, degree: int) -> Function:
+    axis = int(instruction.settings["backend_config"]) + 1
+    return lambda value: value.argmax(axis)
+
+
 def native_kernel(instruction: Instruction, degree: int) -> Function:
     name = instruction.settings["backend_config"]
     if name != "_cumsum":
@@ -366,5 +371,6 @@ OPERATIONS: dict[str, Builder] = {
     "AwsNeuronGeluApprxTanh": _elementwise(lambda value: F.gelu(_wide(value), approximate="tanh")),
     "AwsNeuronRmsNorm": rms_norm,
     "AwsNeuronTopK": top_k,
+    "AwsNeuronArgMax": arg_max,
     "AwsNeuronCustomNativeKernel": native_kernel,
 }
