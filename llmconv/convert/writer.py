@@ -1,0 +1,99 @@
+"""Streams a plan into a folder, a few files at a time, and hashes each as it is written."""
+
+import hashlib
+import json
+import os
+import shutil
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import safetensors.torch
+import torch
+
+from llmconv import progress
+from llmconv.convert.neuron_config import TOKEN_IDS
+from llmconv.convert.plan import Plan, WeightFile
+from llmconv.release.manifest import FileDigest
+from llmconv.source.checkpoint import Checkpoint
+
+THREADS = 4
+BYTES_IN_FLIGHT = 420 * 2**20  # of output; a larger file is written alone
+GENERATION_CONFIG = "generation_config.json"
+
+
+def write(plan: Plan, checkpoint: Checkpoint, folder: Path) -> dict[str, FileDigest]:
+    """Returns the digests of the weight files."""
+    for path, content in side_files(plan, checkpoint).items():
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(content, Path):
+            shutil.copyfile(content, folder / path)
+        else:
+            (folder / path).write_bytes(content)
+
+    digests: dict[str, FileDigest] = {}
+    running: dict[Future[FileDigest], WeightFile] = {}
+    with progress.step("Writing", plan.size) as advance, ThreadPoolExecutor(THREADS) as pool:
+
+        def finish_one() -> None:
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                done = running.pop(future)
+                digests[done.path] = future.result()
+                advance(done.size)
+
+        for file in plan.weights:
+            while running and (
+                len(running) >= THREADS or file.size + sum(other.size for other in running.values()) > BYTES_IN_FLIGHT
+            ):
+                finish_one()
+            running[pool.submit(_write_weights, file, folder / file.path)] = file
+        while running:
+            finish_one()
+    return digests
+
+
+def side_files(plan: Plan, checkpoint: Checkpoint) -> dict[str, bytes | Path]:
+    """Everything but the weights, the manifest and the reports: by path, its content or the file to copy."""
+    tokens = {name: value for name in TOKEN_IDS if (value := getattr(checkpoint.config, name, None)) is not None}
+    documents = {GENERATION_CONFIG: tokens} | plan.documents
+    files: dict[str, bytes | Path] = {path: json.dumps(doc, indent=2).encode() for path, doc in documents.items()}
+    return files | {asset.relative_to(checkpoint.folder).as_posix(): asset for asset in checkpoint.assets}
+
+
+def _write_weights(file: WeightFile, path: Path) -> FileDigest:
+    # A tied head is one object with the embedding. torch.save then stores it once; safetensors allows no sharing.
+    loaded: dict[int, torch.Tensor] = {}
+    tensors = {}
+    for output in file.outputs:
+        if file.kind == "safetensors" or id(output.value) not in loaded:
+            loaded[id(output.value)] = output.load()
+        tensors[output.name.key] = loaded[id(output.value)]
+    with path.open("wb") as stream:
+        sink: Any = _HashingSink(stream)
+        try:
+            if file.kind == "safetensors":
+                sink.write(safetensors.torch.save(tensors, metadata={"format": "pt"}))
+            else:
+                torch.save(tensors if file.kind == "state-dict" else tensors[file.outputs[0].name.key], sink)
+        except RuntimeError as error:  # torch's zip writer reports a full disk as a failure to close its archive
+            raise sink.failure or error from None
+        stream.flush()
+        os.fsync(stream.fileno())  # here it overlaps with other threads' work
+        return FileDigest(sha256=sink.hash.hexdigest(), size=stream.tell())
+
+
+class _HashingSink:
+    def __init__(self, stream: BinaryIO) -> None:
+        self.stream, self.hash = stream, hashlib.sha256()
+        self.failure: OSError | None = None
+
+    def write(self, data: bytes) -> int:
+        self.hash.update(data)
+        try:
+            return self.stream.write(data)
+        except OSError as error:
+            self.failure = error
+            raise
+
+    def flush(self) -> None:
+        pass

@@ -1,0 +1,161 @@
+"""Matches a checkpoint's tensors with a policy's roles. Every tensor is used, or dropped by name."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from llmconv.dtypes import TORCH_DTYPES, long_name
+from llmconv.errors import InputError
+from llmconv.options import Dtype
+from llmconv.policies import MODEL_TYPES, policy_for
+from llmconv.policies.model import Lazy, Model
+from llmconv.policies.policy import Entry, Policy
+from llmconv.policies.spec import Spec
+from llmconv.source.checkpoint import Checkpoint, open_checkpoint
+
+ROTARY_BUFFERS = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
+WRONG_CONFIG = "Check that config.json belongs to these weights, and that the checkpoint is complete."
+
+
+@dataclass(frozen=True)
+class Source:
+    checkpoint: Checkpoint
+    model: Model
+
+    @property
+    def model_type(self) -> str:
+        return self.checkpoint.identity.model_type
+
+    def stored_dtype(self) -> Dtype:
+        """The dtype of the layer matrices, whatever the config claims."""
+        found = {lazy.dtype: lazy.origin for roles in self.model.layers for lazy in roles.values() if lazy.shape[1:]}
+        for name, dtype in TORCH_DTYPES.items():
+            if set(found) == {dtype}:
+                return name
+        examples = " and ".join(f"{long_name(dtype)} ({key})" for dtype, key in found.items())
+        raise InputError(
+            "ambiguous-dtype",
+            f"The layer matrices are stored as {examples}, so there is no dtype to keep. "
+            "Choose f32, f16 or bf16 with --amp (Neuron) or --dtype (DeepSpeed).",
+        )
+
+
+def open_source(model: str | os.PathLike[str], revision: str | None = None) -> Source:
+    checkpoint = open_checkpoint(
+        model, revision, supported=MODEL_TYPES, vet=lambda config: policy_for(config.model_type).describe(config)
+    )
+    policy = policy_for(checkpoint.identity.model_type)
+    spec = policy.describe(checkpoint.config)
+    expected = policy.expected(spec)
+    keys = _full_keys(checkpoint, policy)
+    _drop_buffers(checkpoint, policy, spec, keys)
+    _check_names(checkpoint, spec, expected, keys)
+    _check_tensors(checkpoint, expected, keys)
+
+    lazies = {
+        key: Lazy.stored(key, stored.shape, stored.dtype, partial(checkpoint.read, key))
+        for key, stored in checkpoint.tensors.items()
+    }
+
+    def find(key: str) -> Lazy:
+        return lazies[keys[key]]
+
+    layers = [policy.read_layer(spec, index, find) for index in range(spec.layers)]
+    return Source(checkpoint, Model(spec, policy.read_ends(spec, find), layers))
+
+
+def _full_keys(checkpoint: Checkpoint, policy: Policy) -> dict[str, str]:
+    """From each key as the policy spells it to the key as stored."""
+    keys: dict[str, str] = {}
+    for stored in checkpoint.tensors:
+        module, _, leaf = stored.rpartition(".")
+        # transformers 5 calls every family's head lm_head in memory, and so in a state dict saved by hand.
+        is_head = module in (policy.head, "lm_head")
+        key = f"{policy.head}.{leaf}" if is_head else policy.prefix + stored.removeprefix(policy.prefix)
+        if keys.setdefault(key, stored) != stored:
+            raise InputError(
+                "duplicate-tensor",
+                f"{checkpoint.folder}: {keys[key]} and {stored} are two names for one tensor. Remove the stale one.",
+            )
+    return keys
+
+
+def _drop_buffers(checkpoint: Checkpoint, policy: Policy, spec: Spec, keys: dict[str, str]) -> None:
+    for key in [key for key in keys if key.endswith(ROTARY_BUFFERS)]:
+        del keys[key]
+    for index, window in enumerate(spec.windows):
+        for name in policy.buffers:
+            key = keys.pop(policy.layer_prefix(index) + name, None)
+            if key is None or len(shape := checkpoint.tensors[key].shape) != 4 or 0 in shape:
+                continue
+            # A wider mask proves nothing: gpt-neo-125m stores plain causal masks on its local layers.
+            seen = int((checkpoint.tensors[key].read()[0, 0, -1] != 0).sum())
+            if seen < (implied := min(window or shape[-2], shape[-2])):
+                raise InputError(
+                    "narrow-mask",
+                    f"{key} is a stored attention mask that lets a token see {seen} tokens, where config.json implies "
+                    f"{implied}. These weights had local attention that the config lacks, as when a GPT-Neo is saved "
+                    "under GPT-2's names. Convert the original checkpoint, with its own config.",
+                )
+
+
+def _check_names(checkpoint: Checkpoint, spec: Spec, expected: dict[str, Entry], keys: dict[str, str]) -> None:
+    """Also gives a tied head or embedding that is stored once its other name."""
+    by_role = {entry.role: key for key, entry in expected.items()}
+    embed, head = by_role["embed.weight"], by_role["head.weight"]
+    if spec.tied and (stored := keys.get(embed) or keys.get(head)):
+        keys[embed], keys[head] = keys.get(embed, stored), keys.get(head, stored)
+        if keys[embed] != keys[head] and not _same(checkpoint.read(keys[embed]), checkpoint.read(keys[head])):
+            raise InputError(
+                "tied-head-differs",
+                f"config.json ties the head to the embedding, but {keys[head]} and {keys[embed]} differ. "
+                "Set tie_word_embeddings to false if the head was trained apart, or else remove the stale one.",
+            )
+    missing = [key for key in expected if key not in keys]
+    unknown = [stored for key, stored in keys.items() if key not in expected]
+    if missing == [head] and not unknown:
+        raise InputError(
+            "missing-tensor",
+            f"{checkpoint.folder} has no {head}, and config.json does not tie the head to the embedding. "
+            "Set tie_word_embeddings to true if they are tied, or else save the model with its head.",
+        )
+    if missing:
+        instead = f" It has {_some(unknown)}, which this family does not use." if unknown else ""
+        raise InputError("missing-tensor", f"{checkpoint.folder} lacks {_some(missing)}.{instead} {WRONG_CONFIG}")
+    if unknown:
+        raise InputError(
+            "unknown-tensor",
+            f"{checkpoint.folder} has {_some(unknown)}, for which config.json's model has no place. Check that the "
+            "config belongs to these weights, or remove the tensors if the model does not use them.",
+        )
+
+
+def _check_tensors(checkpoint: Checkpoint, expected: dict[str, Entry], keys: dict[str, str]) -> None:
+    for key, entry in expected.items():
+        stored = checkpoint.tensors[keys[key]]
+        if stored.shape != entry.value.shape:
+            raise InputError(
+                "wrong-shape",
+                f"{keys[key]} in {stored.path.name} has shape {list(stored.shape)}, but config.json implies "
+                f"{list(entry.value.shape)}. {WRONG_CONFIG}",
+            )
+        if stored.dtype not in (*TORCH_DTYPES.values(), torch.float64):
+            raise InputError(
+                "quantised",
+                f"{keys[key]} in {stored.path.name} is {long_name(stored.dtype)}, so the checkpoint is quantised. "
+                "Convert the unquantised model.",
+            )
+
+
+def _same(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Equal, or one is the other cast: a recipe that halves only the linear layers leaves a tied pair so."""
+    narrow = min(first.dtype, second.dtype, key=lambda dtype: dtype.itemsize)
+    return torch.equal(first.to(narrow), second.to(narrow))
+
+
+def _some(keys: list[str]) -> str:
+    return ", ".join(keys[:3]) + (f" and {len(keys) - 3} more" if len(keys) > 3 else "")

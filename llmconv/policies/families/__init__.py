@@ -1,0 +1,1 @@
+"""One file for each model_type, named after it, that defines POLICY."""

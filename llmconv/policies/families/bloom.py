@@ -1,0 +1,40 @@
+"""BLOOM: ALiBi in place of positions, a norm on the embedding, and QKV fused head by head."""
+
+from typing import Any
+
+from llmconv.policies import settings
+from llmconv.policies.mappings import FusedQKV, Plain
+from llmconv.policies.policy import Policy
+from llmconv.policies.spec import Spec
+
+
+def describe(config: Any) -> Spec:
+    if config.slow_but_exact and config.pretraining_tp > 1:
+        raise settings.refused("slow_but_exact", True, "transformers then leaves out two biases: set it to false.")
+    return Spec(
+        **settings.sizes(config),
+        intermediate=4 * config.hidden_size,
+        eps=config.layer_norm_epsilon,
+        activation="gelu_tanh",
+        wiring="normed-residual" if config.apply_residual_connection_post_layernorm else "sequential",
+        positions="alibi",
+        biases=frozenset({"qkv", "o", "mlp"}),
+        embed_norm=True,
+    )
+
+
+POLICY = Policy(
+    describe=describe,
+    prefix="transformer.",
+    layer_list="h",
+    before=[Plain("word_embeddings", "embed"), Plain("word_embeddings_layernorm", "embed_norm")],
+    layer=[
+        Plain("input_layernorm", "attn_norm"),
+        FusedQKV("self_attention.query_key_value", per_head=True),
+        Plain("self_attention.dense", "o"),
+        Plain("post_attention_layernorm", "mlp_norm"),
+        Plain("mlp.dense_h_to_4h", "up"),
+        Plain("mlp.dense_4h_to_h", "down"),
+    ],
+    after=[Plain("ln_f", "final_norm")],
+)

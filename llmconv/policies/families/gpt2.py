@@ -1,0 +1,41 @@
+"""GPT-2."""
+
+from typing import Any
+
+from llmconv.policies import settings
+from llmconv.policies.mappings import FusedQKV, Plain
+from llmconv.policies.policy import Policy
+from llmconv.policies.spec import Spec
+
+
+def describe(config: Any) -> Spec:
+    sizes = settings.sizes(config)
+    scale = sizes["head_dim"] ** -0.5 if config.scale_attn_weights else 1.0
+    by_layer = config.scale_attn_by_inverse_layer_idx
+    sizes["scales"] = tuple(scale / (index + 1) if by_layer else scale for index in range(config.n_layer))
+    return Spec(
+        **sizes,
+        intermediate=config.n_inner or 4 * config.n_embd,
+        eps=config.layer_norm_epsilon,
+        activation=settings.activation(config.activation_function),
+        positions="learned",
+        biases=frozenset({"qkv", "o", "mlp"}),
+    )
+
+
+POLICY = Policy(
+    describe=describe,
+    prefix="transformer.",
+    layer_list="h",
+    before=[Plain("wte", "embed"), Plain("wpe", "positions")],
+    layer=[
+        Plain("ln_1", "attn_norm"),
+        FusedQKV("attn.c_attn", transposed=True),
+        Plain("attn.c_proj", "o", transposed=True),
+        Plain("ln_2", "mlp_norm"),
+        Plain("mlp.c_fc", "up", transposed=True),
+        Plain("mlp.c_proj", "down", transposed=True),
+    ],
+    after=[Plain("ln_f", "final_norm")],
+    buffers=["attn.bias", "attn.masked_bias"],
+)

@@ -1,0 +1,28 @@
+"""Mixtral: Mistral with a routed mixture of MLPs, stored one expert at a time."""
+
+from dataclasses import replace
+from typing import Any
+
+from llmconv.policies import settings
+from llmconv.policies.families import mistral
+from llmconv.policies.mappings import Plain
+from llmconv.policies.spec import Spec
+
+
+def describe(config: Any) -> Spec:
+    experts, chosen = config.num_local_experts, config.num_experts_per_tok
+    if not 1 <= chosen <= experts:
+        raise settings.contradiction(f"each token goes to {chosen} experts, out of {experts}")
+    return replace(mistral.describe(config), experts=experts, experts_per_token=chosen)
+
+
+POLICY = replace(
+    mistral.POLICY,
+    describe=describe,
+    layer=[*mistral.POLICY.layer, Plain("block_sparse_moe.gate", "router")],
+    expert=[
+        Plain("block_sparse_moe.experts.{}.w1", "expert{}_gate"),
+        Plain("block_sparse_moe.experts.{}.w2", "expert{}_down"),
+        Plain("block_sparse_moe.experts.{}.w3", "expert{}_up"),
+    ],
+)

@@ -1,0 +1,50 @@
+"""OPT. The 350M model norms after each residual, and projects its embedding in and out."""
+
+from typing import Any
+
+from llmconv.policies import settings
+from llmconv.policies.mappings import Plain
+from llmconv.policies.policy import Policy
+from llmconv.policies.spec import Spec
+
+
+def describe(config: Any) -> Spec:
+    projected = config.word_embed_proj_dim != config.hidden_size
+    return Spec(
+        **settings.sizes(config),
+        intermediate=config.ffn_dim,
+        eps=1e-5,  # torch's default: the config has no such setting
+        activation=settings.activation(config.activation_function),
+        wiring="sequential" if config.do_layer_norm_before else "post-norm",
+        positions="learned",
+        position_offset=2,
+        biases=frozenset({"qkv", "o", "mlp"} if config.enable_bias else ()),
+        norm_affine=config.layer_norm_elementwise_affine,
+        final_norm=config.do_layer_norm_before and not config._remove_final_layer_norm,
+        projected_dim=config.word_embed_proj_dim if projected else None,
+    )
+
+
+POLICY = Policy(
+    describe=describe,
+    prefix="model.",
+    layer_list="decoder.layers",
+    before=[
+        Plain("decoder.embed_tokens", "embed"),
+        Plain("decoder.embed_positions", "positions"),
+        Plain("decoder.project_out", "project_out"),
+        Plain("decoder.project_in", "project_in"),
+        Plain("decoder.final_layer_norm", "final_norm"),
+    ],
+    layer=[
+        Plain("self_attn.k_proj", "k"),
+        Plain("self_attn.v_proj", "v"),
+        Plain("self_attn.q_proj", "q"),
+        Plain("self_attn.out_proj", "o"),
+        Plain("self_attn_layer_norm", "attn_norm"),
+        Plain("fc1", "up"),
+        Plain("fc2", "down"),
+        Plain("final_layer_norm", "mlp_norm"),
+    ],
+    after=[],
+)

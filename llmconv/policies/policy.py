@@ -1,0 +1,82 @@
+"""What each family's file provides."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+
+from llmconv.policies.mappings import Plain
+from llmconv.policies.model import Lazy, Model, Roles
+from llmconv.policies.spec import Shape, Spec
+
+
+class Entry(NamedTuple):
+    """A tensor as a family stores it."""
+
+    key: str
+    role: str
+    layer: int | None
+    value: Lazy
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    """Tables are in the order of transformers' state dict, which the file names of a split checkpoint follow."""
+
+    describe: Callable[[Any], Spec]  # from transformers' config object; refuses what a Spec cannot express
+    prefix: str  # of every key but the head's; checkpoints may leave it out
+    layer_list: str
+    before: Sequence[Plain]  # stored ahead of the layers
+    layer: Sequence[Plain]
+    expert: Sequence[Plain] = ()  # with {} for the expert's number, in both module and part
+    after: Sequence[Plain]
+    head: str = "lm_head"
+    buffers: Sequence[str] = ()  # in a layer: no weights, but older transformers saved them
+
+    def layer_prefix(self, index: int) -> str:
+        return f"{self.prefix}{self.layer_list}.{index}."
+
+    def read_ends(self, spec: Spec, find: Callable[[str], Lazy]) -> Roles:
+        table = [*self._under(self.prefix, [*self.before, *self.after]), Plain(self.head, "head")]
+        return _read(table, find, set(spec.end_shapes()), spec)
+
+    def read_layer(self, spec: Spec, index: int, find: Callable[[str], Lazy]) -> Roles:
+        return _read(self._layer_table(spec, index), find, set(spec.layer_shapes()), spec)
+
+    def entries(self, model: Model) -> Iterator[Entry]:
+        """The model as this family stores it. Roles that the model lacks are left out."""
+        sections: list[tuple[list[Plain], Roles, int | None]] = [
+            (self._under(self.prefix, self.before), model.ends, None),
+            *((self._layer_table(model.spec, index), roles, index) for index, roles in enumerate(model.layers)),
+            ([*self._under(self.prefix, self.after), Plain(self.head, "head")], model.ends, None),
+        ]
+        for table, roles, layer in sections:
+            for mapping in table:
+                for key, role, value in mapping.write(roles, model.spec):
+                    yield Entry(key, role, layer, value)
+
+    def expected(self, spec: Spec) -> dict[str, Entry]:
+        """Every key of a checkpoint with this spec. The values are placeholders of the right shape."""
+
+        def blank(shapes: dict[str, Shape]) -> Roles:
+            return {role: Lazy.filled(shape, 0, torch.float32) for role, shape in shapes.items()}
+
+        model = Model(spec, blank(spec.end_shapes()), [blank(spec.layer_shapes())] * spec.layers)
+        return {entry.key: entry for entry in self.entries(model)}
+
+    def _layer_table(self, spec: Spec, index: int) -> list[Plain]:
+        experts = [
+            replace(mapping, module=mapping.module.format(number), part=mapping.part.format(number))
+            for number in range(spec.experts)
+            for mapping in self.expert
+        ]
+        return self._under(self.layer_prefix(index), [*self.layer, *experts])
+
+    @staticmethod
+    def _under(prefix: str, table: Sequence[Plain]) -> list[Plain]:
+        return [replace(mapping, module=prefix + mapping.module) for mapping in table]
+
+
+def _read(table: list[Plain], find: Callable[[str], Lazy], wanted: set[str], spec: Spec) -> Roles:
+    return {role: lazy for mapping in table for role, lazy in mapping.read(find, wanted, spec).items()}
