@@ -1,1 +1,44 @@
-"""Convert causal language models for AWS Neuron and DeepSpeed."""
+"""Convert causal language models for AWS Neuron and DeepSpeed, and check the result before it is published.
+
+The names in `__all__` are the public API. Every module is private.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from llmconv.errors import ArtifactError, InputError, LlmconvError, MachineError, UnsupportedError
+from llmconv.version import __version__
+
+if TYPE_CHECKING:
+    from llmconv.pipeline.api import check, to_deepspeed, to_neuron
+    from llmconv.report import Finding, Place, Report
+    from llmconv.runtimes.loaded import load
+
+__all__ = [
+    "ArtifactError",
+    "Finding",
+    "InputError",
+    "LlmconvError",
+    "MachineError",
+    "Place",
+    "Report",
+    "UnsupportedError",
+    "__version__",
+    "check",
+    "load",
+    "to_deepspeed",
+    "to_neuron",
+]
+
+# Imported on first use, so that `llmconv --help` and `llmconv verify` do not wait for torch.
+_HOMES = {
+    **dict.fromkeys(("check", "to_deepspeed", "to_neuron"), "llmconv.pipeline.api"),
+    **dict.fromkeys(("Finding", "Place", "Report"), "llmconv.report"),
+    "load": "llmconv.runtimes.loaded",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'llmconv' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)

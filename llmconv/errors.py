@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import errno
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -45,3 +49,21 @@ class MachineError(LlmconvError):
     """The environment: disk space, permissions, a missing runtime, a store that cannot be reached."""
 
     exit_code = 4
+
+
+@contextmanager
+def machine_faults() -> Iterator[None]:
+    """Turns what the system refuses into a `MachineError`."""
+    try:
+        yield
+    except OSError as error:
+        code = {errno.ENOSPC: "no-space", errno.EDQUOT: "no-space", errno.EACCES: "no-permission"}.get(error.errno or 0)
+        what = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+        advice = "Free some space" if code == "no-space" else "Check the path and its permissions"
+        raise MachineError(code or "system-error", f"{what}. {advice}, and run again.") from error
+    except (MemoryError, RuntimeError) as error:
+        # torch has no class for a failed allocation on the CPU.
+        if isinstance(error, RuntimeError) and not re.search("can't allocate memory|out of memory", str(error)):
+            raise
+        advice = "Use a larger machine or a shorter length. CUDA_VISIBLE_DEVICES= keeps the checks off the GPU."
+        raise MachineError("no-memory", f"The machine ran out of memory. {advice}") from error

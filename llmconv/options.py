@@ -11,7 +11,10 @@ Dtype = Literal["f32", "f16", "bf16"]
 Level = Literal["emulator", "graph", "device"]
 
 DEFAULT_LENGTH = 2048
-DEFAULT_MAX_KL = 5e-2
+DEFAULT_MAX_KL = 5e-2  # a larger mean KL fails
+WARN_KL = 5e-3
+MIN_HEADROOM = 4.0  # f16's largest value over a layer's largest
+HALF_RATIO_LIMIT = 3.0  # a layer's half-precision error over the source layer's own
 MAX_DEGREE = 1024
 MAX_BATCH = 4096
 MAX_LENGTH = 2**20

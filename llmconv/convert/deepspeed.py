@@ -54,7 +54,9 @@ def plan_deepspeed(source: Source, options: Options, repairs: Repairs) -> Plan:
 
     policy = policy_for(source.model_type)
     ends = policy.entries(Model(model.spec, model.ends, []))
-    files = [WeightFile(NON_TP, "state-dict", [Output(Name(e.key), place_of(e.role, None), e.value, dtype) for e in ends])]
+    files = [
+        WeightFile(NON_TP, "state-dict", [Output(Name(e.key), place_of(e.role, None), e.value, dtype) for e in ends])
+    ]
     for index, roles in enumerate(model.layers):
         for rank in range(degree):
             outputs = [

@@ -30,7 +30,12 @@ def _shape(model_type: str, spec: Spec) -> dict[str, Any]:
     activation = "gelu_new" if spec.activation.startswith("gelu") else spec.activation
     rotary = spec.rotary
     if model_type == "bloom":
-        return {"hidden_size": spec.hidden, "n_head": spec.heads, "n_layer": spec.layers, "layer_norm_epsilon": spec.eps}
+        return {
+            "hidden_size": spec.hidden,
+            "n_head": spec.heads,
+            "n_layer": spec.layers,
+            "layer_norm_epsilon": spec.eps,
+        }
     if model_type in ("gpt2", "gptj"):
         return {
             "n_embd": spec.hidden,

@@ -125,7 +125,9 @@ def repeat_kv_heads(model: Model, kv_heads: int) -> Rewritten:
 
     def repeated(lazy: Lazy) -> Lazy:
         shape = (lazy.shape[0] * times, *lazy.shape[1:])
-        return lazy.moved(lambda t: t.unflatten(0, (spec.kv_heads, -1)).repeat_interleave(times, 0).flatten(0, 1), shape)
+        return lazy.moved(
+            lambda t: t.unflatten(0, (spec.kv_heads, -1)).repeat_interleave(times, 0).flatten(0, 1), shape
+        )
 
     layers = [
         {role: repeated(lazy) if role.startswith(("k.", "v.")) else lazy for role, lazy in roles.items()}

@@ -33,7 +33,9 @@ class DeepSpeedEmulator(Emulator):
     def __init__(self, files: DeepSpeedFiles, device: torch.device) -> None:
         super().__init__(files, device)
         if reason := obstacle(self.spec, self.options.degree):
-            raise ArtifactError("unloadable", f"DeepSpeed cannot run {files.folder} as its config.json stands. {reason}")
+            raise ArtifactError(
+                "unloadable", f"DeepSpeed cannot run {files.folder} as its config.json stands. {reason}"
+            )
 
     def arithmetic(self) -> Arithmetic:
         """cuBLAS is put in tensor-op mode (inference_context.h), so f32 products keep ten bits."""

@@ -13,7 +13,9 @@ def obstacle(spec: Spec, degree: int) -> str | None:
 
 
 def model_obstacle(spec: Spec) -> str | None:
-    activations = ("gelu_tanh", "gelu_erf") if spec.wiring == "parallel-shared-norm" else ("gelu_tanh", "gelu_erf", "relu")
+    activations = (
+        ("gelu_tanh", "gelu_erf") if spec.wiring == "parallel-shared-norm" else ("gelu_tanh", "gelu_erf", "relu")
+    )
     if spec.experts:
         return "Its kernels have no gated mixture of experts. Use `llmconv neuron`."
     if spec.wiring == "normed-residual":

@@ -65,7 +65,10 @@ def read_settings(folder: Path) -> tuple[NeuronClass, Spec]:
 def _rotary(folder: Path, raw: dict[str, Any], spec: Spec) -> Rotary | None:
     """The Llama-like classes read two keys of their own (llama/config.py)."""
     rotary, scaling = spec.rotary, raw.get("rope_scaling") or {}
-    if rotary is None or (kind := scaling.get("rope_type", scaling.get("type", "default"))) not in ("default", "llama3"):
+    if rotary is None or (kind := scaling.get("rope_type", scaling.get("type", "default"))) not in (
+        "default",
+        "llama3",
+    ):
         raise _rejected(folder, f"it has no {kind!r} rope scaling")
     fraction, factor = raw.get("rotary_percentage", 1), raw.get("position_interpolation_factor") or 1
     if not all(isinstance(value, int | float) and 0 < value < 1e9 for value in (fraction, factor)):

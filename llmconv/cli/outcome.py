@@ -1,0 +1,137 @@
+"""Runs a command, and turns whatever happens into output and an exit code."""
+
+import functools
+import json
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from llmconv import progress
+from llmconv.errors import LlmconvError, MachineError, machine_faults
+
+if TYPE_CHECKING:
+    from llmconv.report import Report
+
+
+class Interrupted(LlmconvError):
+    exit_code = 130
+
+
+class Program(click.Group):
+    """With `--json`, even a mistyped flag is answered with one JSON object."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        wants_json = "--json" in ctx.args
+        try:
+            return super().invoke(ctx)
+        except click.UsageError as error:
+            if wants_json:
+                click.echo(_failure(LlmconvError("bad-usage", error.format_message())).model_dump_json())
+            raise
+
+    def main(self, args: Sequence[str] | None = None, *rest: Any, **options: Any) -> Any:  # type: ignore[override]
+        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+        return super().main(args, *rest, **options)
+
+
+def reporting(command: Callable[..., "Report"]) -> Callable[..., None]:
+    """For a command whose result is a Report. Takes over the options that say where the result goes."""
+
+    @functools.wraps(command)
+    def run(as_json: bool, **arguments: Any) -> None:
+        from llmconv.cli import terminal
+
+        files = {kind: arguments.pop(kind, None) for kind in ("junit", "summary", "html")}
+        try:
+            with _working():
+                for path in filter(None, files.values()):  # before any long work
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    path.touch()
+                report = command(**arguments)
+            code = int(report.verdict == "fail")
+        except LlmconvError as error:
+            report, code = _failure(error), error.exit_code
+        try:
+            _write_files(report, files)
+        except MachineError as error:
+            terminal.show_error(error.message)
+            code = code or error.exit_code
+        if as_json:
+            click.echo(report.model_dump_json())
+        if report.verdict == "error":
+            terminal.show_error(report.findings[0].message)
+        elif not as_json:
+            terminal.show_report(report)
+        sys.exit(code)
+
+    return run
+
+
+def emit(work: Callable[[], Any], as_json: bool, show: Callable[[Any], None]) -> None:
+    """For a command whose result is plain data."""
+    from llmconv.cli import terminal
+
+    try:
+        with _working():
+            result = work()
+    except LlmconvError as error:
+        if as_json:
+            click.echo(_failure(error).model_dump_json())
+        terminal.show_error(error.message)
+        sys.exit(error.exit_code)
+    if as_json:
+        click.echo(json.dumps(result))
+    else:
+        show(result)
+
+
+@contextmanager
+def _working() -> Iterator[None]:
+    """Standard output is kept for the result, and every failure comes out as an LlmconvError."""
+    from llmconv.cli.bars import show_step
+
+    token = progress.display.set(show_step)
+    # A pipeline cancels with SIGTERM. Treated as Ctrl-C, it clears staging and stops any ranks.
+    own_signals = threading.current_thread() is threading.main_thread()
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler) if own_signals else None
+    try:
+        with redirect_stdout(sys.stderr), machine_faults():
+            yield
+    except KeyboardInterrupt:
+        raise Interrupted("interrupted", "Interrupted.") from None
+    except Exception as error:
+        if isinstance(error, LlmconvError) or os.environ.get("LLMCONV_DEBUG"):
+            raise
+        message = f"{type(error).__name__}: {error}. This is a bug in llmconv. LLMCONV_DEBUG=1 shows the traceback."
+        raise MachineError("internal-error", message) from error
+    finally:
+        progress.display.reset(token)
+        if own_signals:
+            signal.signal(signal.SIGTERM, before)
+
+
+def _failure(error: LlmconvError) -> "Report":
+    from llmconv.report import Finding, Report
+
+    findings = [Finding(code=error.code, severity="error", message=error.message)]
+    return getattr(error, "report", None) or Report(
+        verdict="fail" if error.exit_code == 1 else "error", findings=findings
+    )
+
+
+@machine_faults()
+def _write_files(report: "Report", files: dict[str, Path | None]) -> None:
+    if not any(files.values()):
+        return
+    from llmconv.release import ci, html
+
+    for kind, render in (("junit", ci.junit), ("summary", ci.markdown), ("html", html.render)):
+        if path := files[kind]:
+            path.write_text(render(report), encoding="utf-8")

@@ -1,0 +1,120 @@
+"""Results for people. Colour is dropped where the output is no terminal, and a checkpoint's text stays text."""
+
+import os
+import shutil
+import sys
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+from llmconv.release import wording
+from llmconv.report import Report
+
+COLOURS = {"pass": "green", "warn": "yellow", "warning": "yellow", "unchecked": "yellow", "fail": "red", "error": "red"}
+LABEL_WIDTH = 12
+
+
+def show_error(message: str) -> None:
+    click.echo(f"{click.style('error:', fg='red', bold=True)} {_one_line(message)}", err=True)
+
+
+def show_report(report: Report) -> None:
+    if report.plan is not None:
+        for path, tensors in report.plan.items():
+            click.echo("\n  ".join(map(_one_line, [path, *tensors])))
+        click.echo()
+    word = "DRY RUN" if report.plan is not None else report.verdict.upper()
+    title = _one_line(wording.title(report)) + (", already up to date" if report.up_to_date else "")
+    click.echo(f"{click.style(word, fg=COLOURS.get(report.verdict), bold=True)}  {title}")
+    for label, text in _rows(report):
+        _row(label, text)
+    if report.load_lines and report.verdict != "fail":
+        click.echo("\n" + textwrap.indent(wording.printable(report.load_lines.rstrip()), "  "))
+
+
+def _rows(report: Report) -> Iterator[tuple[str, str]]:
+    if report.first_fault:
+        yield "first fault", str(report.first_fault)
+    if report.artifact:
+        yield "artifact", _near(report.artifact)
+    if report.options:
+        yield "options", wording.flags(report.options).partition(" ")[2]
+    if report.evidence:
+        hardware = "verified on hardware" if "device" in report.evidence else "not run on hardware"
+        yield "evidence", ", ".join(report.evidence) + ("" if report.verdict == "fail" else f" ({hardware})")
+    for label, precision in [("precision", report.precision), *((run.level, run.precision) for run in report.runs)]:
+        if precision and precision.mean_kl is not None:
+            figures = f"mean KL {wording.figure(precision.mean_kl)}, top-1 agreement {precision.top1:.1%}"
+            yield label, f"{figures}, over {precision.tokens:,} tokens"
+    for rewrite in report.rewrites:
+        yield "rewrite", rewrite.description
+    for finding in report.findings:
+        # Every run without an accelerator has these. The evidence line says as much, and the report has the reasons.
+        if finding.code not in ("device-not-run", "graph-not-run") or "would take" in finding.message:
+            yield {"info": "note"}.get(finding.severity, finding.severity), finding.message
+    for limit in [] if report.verdict == "fail" else report.limits:
+        yield "limit", limit
+    if report.report_file:
+        yield "report", _near(report.report_file)
+
+
+def show_inspection(found: dict[str, Any]) -> None:
+    click.echo(
+        f"{found['model_type']}, {found['parameters'] / 1e6:,.1f}M parameters, {found['dtype'] or 'mixed dtypes'}"
+    )
+    _row(
+        "shape",
+        "{layers} layers, hidden size {hidden}, {heads} heads ({kv_heads} key-value), vocabulary {vocab}".format(
+            **found
+        ),
+    )
+    local = [window for window in found["windows"] if window]
+    windows = f"a window of {min(local)} on {len(local)} layers" if local else "no windows"
+    _row("attention", f"{found['positions']} positions, {'a' if found['qkv_bias'] else 'no'} QKV bias, {windows}")
+    for target, flag in (("neuron", "--tp"), ("deepspeed", "--mp")):
+        fit = found["targets"][target]
+        if not fit["fits"]:
+            _row(target, f"no. {fit['reason']}")
+            continue
+        parts = [fit.get("runtime_class"), f"{flag} {', '.join(map(str, fit['degrees']))}"]
+        parts.append(fit["max_length"] and f"up to {fit['max_length']:,} positions")
+        _row(target, "; ".join(filter(None, parts)))
+        if "instances" in fit:
+            _row("instances", ", ".join(f"{name} (--tp {tp})" for name, tp in fit["instances"].items()) or "none")
+
+
+def show_completion(completion: tuple[str, str]) -> None:
+    text, backend = completion
+    click.echo("\t".join(map(wording.printable, text.split("\t"))))
+    click.echo(f"(run on {'the emulator' if backend == 'emulator' else backend})", err=True)
+
+
+def show_abilities(abilities: list[tuple[str, bool, str]]) -> None:
+    width = max(len(name) for name, _, _ in abilities)
+    for name, there, detail in abilities:
+        answer = click.style("yes" if there else "no ", fg="green" if there else "yellow")
+        click.echo(f"{name:<{width}}  {answer}  {_wrapped(detail, width + 7)}")
+
+
+def _row(label: str, text: str) -> None:
+    click.echo(f"  {click.style(label.ljust(LABEL_WIDTH), fg=COLOURS.get(label))}{_wrapped(text, LABEL_WIDTH + 2)}")
+
+
+def _wrapped(text: str, indent: int) -> str:
+    """Logs keep whole lines, so that they can be searched."""
+    if not sys.stdout.isatty():
+        return _one_line(text)
+    width = max(40, min(shutil.get_terminal_size().columns, 120) - indent)
+    lines = textwrap.wrap(_one_line(text), width, break_long_words=False, break_on_hyphens=False)
+    return f"\n{' ' * indent}".join(lines)
+
+
+def _one_line(text: str) -> str:
+    """A line break in a tensor's name could otherwise forge a line of the summary, or a CI command."""
+    return wording.printable(text).replace("\n", "\\n")
+
+
+def _near(path: str) -> str:
+    return path.removeprefix(os.getcwd() + os.sep)

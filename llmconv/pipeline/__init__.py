@@ -1,0 +1,1 @@
+"""The steps in order: plan, write, validate, publish."""

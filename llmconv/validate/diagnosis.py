@@ -1,0 +1,81 @@
+"""Says where within a stage a fault lies, and what provokes it."""
+
+import torch
+
+from llmconv.release.wording import figure
+from llmconv.runtimes.attention import ScoreRange
+from llmconv.runtimes.emulator import Emulator
+from llmconv.validate.logic import StageComparison
+
+MOST_LISTED = 8
+
+
+def describe(stage: StageComparison, emulator: Emulator) -> str:
+    size = f"The worst token's error is {figure(stage.error if stage.error < float('inf') else None)}"
+    parts = [
+        f"{_capital(str(stage.place))} differs from the source's in f32. {size}, against a limit of {figure(stage.threshold)}."
+    ]
+    if stage.head_errors is not None:
+        parts.append(_heads(stage, emulator))
+    if stage.place.stage == "embedding":
+        table, errors = stage.errors[0]
+        rows = table.ids[errors > stage.threshold].tolist()
+        parts.append(f"It shows for token {_listed(rows)}." if len(rows) <= MOST_LISTED else "")
+    elif stage.place.layer is not None:
+        parts.append(provocation(stage))
+    return " ".join(filter(None, parts))
+
+
+def _heads(stage: StageComparison, emulator: Emulator) -> str:
+    assert stage.head_errors is not None
+    heads = (stage.head_errors > stage.threshold).nonzero().flatten().tolist()
+    if not heads:
+        return "Every head is right, so the fault is in the output projection or its bias."
+    if len(heads) == emulator.spec.heads:
+        return "All heads are affected."
+    share = -(-emulator.spec.heads // emulator.options.degree)
+    return f"It is in head {_listed(heads)}, on rank {_listed(sorted({head // share for head in heads}))}."
+
+
+def provocation(stage: StageComparison) -> str:
+    """What the failing tokens have in common, if most of the tokens like them fail."""
+    columns = []
+    for probe, errors in stage.errors:
+        rows, slots = probe.mask.nonzero(as_tuple=True)
+        failing = errors[probe.mask] > stage.threshold
+        features = [~probe.mask[rows, 0], rows > 0, slots >= probe.prompt_length, probe.positions[probe.mask]]
+        columns.append(torch.stack([failing, *features]))
+    failing, padded, later_row, decoded, positions = torch.cat(columns, 1)
+    failing = failing.bool()
+    if not failing.any():
+        return ""
+    first = int(positions[failing].min())
+    suspects = {
+        "in left-padded rows": padded.bool(),
+        "in rows other than the first": later_row.bool(),
+        "in cached decoding": decoded.bool(),
+        f"from position {first} on": (positions >= first) & (first > 1),
+    }
+    for condition, tokens in suspects.items():
+        if not (failing & ~tokens).any() and failing[tokens].float().mean() > 0.5:
+            return f"It shows only {condition}."
+    return f"It shows in {int(failing.sum())} of {len(failing)} tokens."
+
+
+def score_hazard(scores: ScoreRange, emulator: Emulator) -> str:
+    """Why this layer's attention scores break the runtime, if they do."""
+    if scores.lowest_best < emulator.mask_fill + 20:  # within 20, a masked slot still takes weight
+        return (
+            f"Its attention scores reach {figure(scores.peak)} in size, and one token's best is "
+            f"{figure(scores.lowest_best)}. The runtime gives masked slots {figure(emulator.mask_fill)}, and not minus "
+            "infinity, so attention goes to the masked slots."
+        )
+    return ""
+
+
+def _listed(numbers: list[int]) -> str:
+    return ", ".join(map(str, numbers[:MOST_LISTED])) + (" and others" if len(numbers) > MOST_LISTED else "")
+
+
+def _capital(text: str) -> str:
+    return text[0].upper() + text[1:]

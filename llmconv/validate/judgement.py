@@ -1,0 +1,159 @@
+"""The rules of checks 2 to 4: from a sweep's measurements to findings."""
+
+from collections.abc import Iterator
+
+from llmconv.dtypes import F16_MAX
+from llmconv.options import HALF_RATIO_LIMIT, MIN_HEADROOM, WARN_KL, Options
+from llmconv.release.wording import figure
+from llmconv.report import Check, Finding, LayerFigures, Place, Precision, Severity
+from llmconv.runtimes.emulator import Emulator
+from llmconv.validate import diagnosis
+from llmconv.validate.measures import finite
+from llmconv.validate.rounding import Substitution
+from llmconv.validate.sweep import LayerMeasures, Measures
+
+MAX_APPROXIMATION_KL = 5e-4
+MOST_DESCRIBED = 3  # stages or layers for each check; the rest are counted
+CENTRE_KEYS = "Without --no-repair, a conversion centres the keys to shrink the scores, where the model allows it."
+
+
+def finding(code: str, severity: Severity, check: Check, message: str, place: Place | None = None) -> Finding:
+    return Finding(code=code, severity=severity, message=message, check=check, place=place)
+
+
+def judge(measures: Measures, emulator: Emulator, substitution: Substitution) -> list[Finding]:
+    findings = [
+        *_few(list(_logic(measures, emulator)), "stages fail the logic check"),
+        *_few(list(_half_arithmetic(measures, emulator)), "layers fail in half precision"),
+        *_headroom(measures, emulator),
+        *_approximation(measures, substitution),
+    ]
+    if measures.precision:
+        findings += judge_precision(measures.precision, emulator.options, "the emulator", measures.first_non_finite)
+    return findings
+
+
+def layer_figures(measures: Measures, emulator: Emulator) -> list[LayerFigures]:
+    return [
+        LayerFigures(
+            layer=index,
+            half_ratio=None if layer.half_ratio is None else finite(layer.half_ratio),
+            headroom=F16_MAX / _peak(layer, emulator) if emulator.options.dtype == "f16" else None,
+            peak_score=finite(layer.scores.peak),
+        )
+        for index, layer in measures.layers.items()
+    ]
+
+
+def judge_precision(precision: Precision, options: Options, runner: str, place: Place | None = None) -> list[Finding]:
+    kl = precision.mean_kl
+    if kl is None:
+        start = f", from {place} on" if place else ""
+        message = f"In {options.dtype}, {runner} gives values that are not finite{start}. {_way_out(options, True)}"
+        return [finding("not-finite", "error", "precision", message, place)]
+    if kl <= min(WARN_KL, options.max_kl):
+        return []
+    failed = kl > options.max_kl
+    limit = f"the budget of {figure(options.max_kl)}" if failed else figure(WARN_KL)
+    message = f"In {options.dtype}, {runner} has a mean KL of {figure(kl)} from the source, above {limit}. {_way_out(options, False)}"
+    return [
+        finding(
+            "precision-lost" if failed else "precision-low",
+            "error" if failed else "warning",
+            "precision",
+            message.strip(),
+        )
+    ]
+
+
+def _way_out(options: Options, overflow: bool) -> str:
+    flag = "--amp" if options.target == "neuron" else "--dtype"
+    wider = {"f16": "bf16, which has the range," if overflow else "f32", "bf16": "f16 or f32"}.get(options.dtype)
+    return f"If no other finding explains it, try {flag} {wider.rstrip(',')}." if wider else ""
+
+
+def _few(findings: list[Finding], what: str) -> list[Finding]:
+    rest = findings[MOST_DESCRIBED:]
+    counted = (
+        [rest[0].model_copy(update={"message": f"{len(rest)} more {what}, from {rest[0].place} on."})] if rest else []
+    )
+    return findings[:MOST_DESCRIBED] + counted
+
+
+def _logic(measures: Measures, emulator: Emulator) -> Iterator[Finding]:
+    for stage in measures.stages():
+        if not stage.failed:
+            continue
+        message, code = diagnosis.describe(stage, emulator), "stage-differs"
+        if stage.place.stage == "attention" and stage.place.layer is not None:
+            hazard = diagnosis.score_hazard(measures.layers[stage.place.layer].scores, emulator)
+            if hazard:
+                message, code = f"{message} {hazard} {CENTRE_KEYS}", "scores-below-mask"
+        yield finding(code, "error", "logic", message, stage.place)
+
+
+def _peak(layer: LayerMeasures, emulator: Emulator) -> float:
+    return max(layer.peak, layer.scores.peak if emulator.half_scores else 0, 1e-30)
+
+
+def _peak_text(layer: LayerMeasures, emulator: Emulator) -> tuple[str, Place]:
+    if _peak(layer, emulator) == layer.scores.peak:
+        return f"attention scores reach {figure(layer.scores.peak)}", layer.attention.place
+    return f"activations reach {figure(layer.peak)}", layer.mlp.place
+
+
+def _half_arithmetic(measures: Measures, emulator: Emulator) -> Iterator[Finding]:
+    options = emulator.options
+    for index, layer in measures.layers.items():
+        # A layer that is wrong in f32 is wrong in half precision too, and has been reported.
+        wrong = layer.attention.failed or layer.mlp.failed
+        values, place = _peak_text(layer, emulator)
+        if options.dtype == "f16" and _peak(layer, emulator) > F16_MAX:
+            advice = f"{CENTRE_KEYS} " if place.stage == "attention" else ""
+            message = (
+                f"Layer {index} overflows f16: its {values}, and f16 ends at 65,504. {advice}{_way_out(options, True)}"
+            )
+            yield finding("f16-overflow", "error", "half-arithmetic", message, place)
+        elif layer.half_ratio is not None and not layer.half_ratio <= HALF_RATIO_LIMIT and not wrong:
+            message = (
+                f"In {options.dtype}, layer {index}'s median error is {figure(finite(layer.half_ratio))} times the source "
+                f"layer's own, and the limit is {HALF_RATIO_LIMIT:g}. Its {values}. {_way_out(options, False)}"
+            )
+            yield finding("half-error", "error", "half-arithmetic", message, place)
+
+
+def _headroom(measures: Measures, emulator: Emulator) -> Iterator[Finding]:
+    if not measures.layers:
+        return
+    index, layer = max(measures.layers.items(), key=lambda item: _peak(item[1], emulator))
+    if emulator.options.dtype == "f16" and 1 <= (headroom := F16_MAX / _peak(layer, emulator)) < MIN_HEADROOM:
+        values, place = _peak_text(layer, emulator)
+        message = (
+            f"Layer {index}'s {values}, only {headroom:.1f} times below f16's limit, so other text may overflow. "
+            f"{_way_out(emulator.options, True)}"
+        )
+        yield finding("f16-headroom", "warning", "precision", message, place)
+    index, layer = min(measures.layers.items(), key=lambda item: item[1].scores.lowest_best)
+    if layer.scores.lowest_best < emulator.mask_fill / MIN_HEADROOM and not layer.attention.failed:
+        message = (
+            f"In layer {index} one token's best attention score is {figure(layer.scores.lowest_best)}. Other text may "
+            f"take it below the {figure(emulator.mask_fill)} that the runtime gives masked slots. {CENTRE_KEYS}"
+        )
+        yield finding("mask-headroom", "warning", "precision", message, layer.attention.place)
+
+
+def _approximation(measures: Measures, substitution: Substitution) -> Iterator[Finding]:
+    if measures.approximation is None:
+        return
+    made = ["the tanh form of GELU for the exact one"] * substitution.tanh_gelu
+    made += [f"its own norm epsilon, {figure(substitution.eps)}, for the source's"] * (substitution.eps is not None)
+    kl = measures.approximation.mean_kl
+    message = f"The runtime uses {' and '.join(made)}. In f32 that costs a mean KL of {figure(kl)}"
+    if kl is not None and kl <= MAX_APPROXIMATION_KL:
+        yield finding("approximation", "info", "logic", f"{message}.")
+        return
+    place = Place(stage="mlp" if substitution.eps is None else "attention", layer=0)
+    way = "Serve the model with transformers." if substitution.eps is None else "DeepSpeed keeps the epsilon."
+    yield finding(
+        "approximation-too-costly", "error", "logic", f"{message}, above {figure(MAX_APPROXIMATION_KL)}. {way}", place
+    )

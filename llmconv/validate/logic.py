@@ -1,0 +1,48 @@
+"""Check 2: in f32, and from the source's own input, no token's error at a stage may stand out from that stage's noise."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from llmconv.report import Place, StageError
+from llmconv.validate.measures import finite
+from llmconv.validate.probes import Probe
+
+LEAST_THRESHOLD = 3e-5
+NOISE_MULTIPLE = 20.0
+
+
+def jittered(values: Tensor) -> Tensor:
+    """Moved by about one f32 rounding. What that does to a stage's output is the stage's noise."""
+    noise = torch.randn(values.shape, generator=torch.Generator().manual_seed(0))
+    return values * (1 + 2**-23 * noise.to(values.device))
+
+
+@dataclass
+class StageComparison:
+    place: Place
+    errors: list[tuple[Probe, Tensor]] = field(default_factory=list)  # [rows, tokens], zero on padding
+    floor: float = 0.0
+    head_errors: Tensor | None = None  # attention only: each head's worst, before the output projection
+
+    def include(self, probe: Probe, errors: Tensor, noise: Tensor | None = None, judged: Tensor | None = None) -> None:
+        judged = probe.mask if judged is None else judged & probe.mask
+        self.errors.append((probe, torch.where(judged, errors, 0)))
+        if noise is not None:
+            self.floor = max(self.floor, float(torch.where(judged, noise, 0).max()))
+
+    @property
+    def error(self) -> float:
+        return max((float(errors.max()) for _, errors in self.errors), default=float("inf"))
+
+    @property
+    def threshold(self) -> float:
+        return max(LEAST_THRESHOLD, NOISE_MULTIPLE * self.floor)
+
+    @property
+    def failed(self) -> bool:
+        return not self.error <= self.threshold < float("inf")
+
+    def figures(self) -> StageError:
+        return StageError(place=self.place, error=finite(self.error), threshold=finite(self.threshold))

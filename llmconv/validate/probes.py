@@ -1,0 +1,103 @@
+"""The token sequences that the checks run. All are teacher-forced, and stay within the artifact's stated limits."""
+
+from dataclasses import dataclass, replace
+from importlib import resources
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from llmconv.errors import InputError
+from llmconv.options import Options
+from llmconv.runtimes.attention import positions_of
+
+PROSE_TOKENS = 300  # past the first two cache buckets, and GPT-Neo's window
+CALIBRATION_TOKENS = 160
+LONG_NEURON_PROMPT = 500  # decoding then crosses every later bucket
+LONGEST_GRAPH_PROMPT = 2048  # a longer one selects a Neuron kernel that has no HLO
+DECODED = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Probe:
+    name: str
+    ids: Tensor  # [rows, tokens]
+    mask: Tensor  # bool, False on left padding
+    prompt_length: int  # the rest is decoded from the cache
+    deep: bool = True  # checked at every layer, and not only at the first of each kind
+
+    @property
+    def positions(self) -> Tensor:
+        return positions_of(self.mask)
+
+    def to(self, device: torch.device) -> "Probe":
+        return replace(self, ids=self.ids.to(device), mask=self.mask.to(device))
+
+
+class Texts:
+    """The built-in texts as token ids: by the model's tokenizer, or with none, seeded random ids."""
+
+    def __init__(self, tokenizer: Any, vocab: int) -> None:
+        self.tokenizer, self.vocab = tokenizer, vocab
+
+    def encode(self, text: str) -> list[int]:
+        """A tokenizer may have more entries than the embedding has rows; those are left out."""
+        return [token for token in self.tokenizer(text, verbose=False)["input_ids"] if token < self.vocab]
+
+    def take(self, names: tuple[str, ...], count: int, skip: int = 0) -> Tensor:
+        """`count` ids, going round again where the texts run out."""
+        texts = (resources.files(__package__).joinpath("texts", f"{name}.txt").read_text("utf-8") for name in names)
+        ids = torch.tensor(self.encode("\n".join(texts)) if self.tokenizer else [], dtype=torch.int64)
+        if len(ids) < 2 * DECODED:
+            seed = torch.Generator().manual_seed(sum("".join(names).encode()))
+            ids = torch.randint(self.vocab, (skip + count,), generator=seed)
+        return ids[torch.arange(skip, skip + count) % len(ids)]
+
+
+def build_probes(texts: Texts, options: Options, left_padding: bool, prompts: list[str], real: bool) -> list[Probe]:
+    """`real` says that a real runtime will run them too. Their order matters there: a batch grows, then shrinks."""
+    limit, neuron = options.max_length, options.target == "neuron"
+    length = min(PROSE_TOKENS, limit)
+    probes = [_row("prose", texts.take(("prose",), length), length // 3)]
+    probes += _batches(texts, min(24, limit), options.batch_size if neuron else 4, left_padding, limit)
+    pair = torch.stack([texts.take(("code",), min(DECODED, limit), skip) for skip in (0, 40)])
+    pair = pair[: options.batch_size] if neuron else pair
+    probes.append(Probe("one-token prompt", pair, torch.ones_like(pair, dtype=torch.bool), 1, deep=False))
+
+    ids = texts.take(("code", "prose"), limit)
+    if neuron and limit > length:
+        probes.append(_row("long decoding", ids, min(LONG_NEURON_PROMPT, limit - DECODED), deep=False))
+    if real or (not neuron and limit > length):
+        ids = ids[: LONGEST_GRAPH_PROMPT + DECODED] if neuron else ids
+        probes.append(_row("long prompt", ids, len(ids) - DECODED, deep=False))
+
+    for number, prompt in enumerate(prompts, 1):
+        if not (tokens := texts.encode(prompt)[:limit]):
+            raise InputError("bad-prompts", f"Prompt {number} gives no tokens that this model has. Remove it.")
+        cut = min(len(tokens) - DECODED, LONGEST_GRAPH_PROMPT if neuron else limit)
+        probes.append(_row(f"prompt {number}", torch.tensor(tokens), cut))
+    return probes
+
+
+def calibration_probe(texts: Texts, limit: int) -> Probe:
+    """Text that no check uses, so that a repair is judged on tokens that it has not seen."""
+    ids = texts.take(("calibration",), min(CALIBRATION_TOKENS, limit))
+    return _row("calibration", ids, len(ids))
+
+
+def _row(name: str, ids: Tensor, prompt_length: int, deep: bool = True) -> Probe:
+    return Probe(name, ids[None], torch.ones_like(ids, dtype=torch.bool)[None], max(1, prompt_length), deep)
+
+
+def _batches(texts: Texts, length: int, rows: int, left_padding: bool, limit: int) -> list[Probe]:
+    """Two identical rows and two distinct, padded ones, in batches of at most `rows`."""
+    if rows == 1:
+        ids = texts.take(("code",), min(4 * length, limit))
+        return [_row("code", ids, len(ids) - DECODED)]
+    code = texts.take(("code",), length)
+    ids = torch.stack([code, texts.take(("prose",), length, 140), code, texts.take(("code",), length, 100)])
+    prompt_length = max(1, 2 * length // 3)
+    pads = torch.tensor([0, prompt_length // 3, 0, 2 * prompt_length // 3]) * left_padding
+    mask = torch.arange(length) >= pads[:, None]
+    batches = zip(ids.split(rows), mask.split(rows), strict=True)
+    return [Probe("batch", part, keep, prompt_length) for part, keep in batches]

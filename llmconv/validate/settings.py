@@ -1,0 +1,97 @@
+"""Check 1, settings: the runtime will use the source's, but for the two allowed approximations."""
+
+from collections.abc import Iterator
+from math import isclose
+
+from llmconv.policies.spec import Rotary, Spec
+from llmconv.report import Finding, Place, Stage
+from llmconv.runtimes.emulator import Emulator
+from llmconv.validate.rounding import Substitution
+
+_PLAIN: dict[str, tuple[str, Stage]] = {
+    "vocab": ("the vocabulary size", "embedding"),
+    "hidden": ("the hidden size", "embedding"),
+    "positions": ("the kind of positions", "embedding"),
+    "position_offset": ("the position offset", "embedding"),
+    "embed_norm": ("the embedding norm", "embedding"),
+    "projected_dim": ("the embedding's width", "embedding"),
+    "norm": ("the kind of norm", "attention"),
+    "heads": ("the number of heads", "attention"),
+    "kv_heads": ("the number of key-value heads", "attention"),
+    "head_dim": ("the head size", "attention"),
+    "wiring": ("the residual wiring", "mlp"),
+    "intermediate": ("the MLP width", "mlp"),
+    "gated": ("the MLP's gate", "mlp"),
+    "experts": ("the number of experts", "mlp"),
+    "experts_per_token": ("the number of experts for each token", "mlp"),
+    "layers": ("the number of layers", "head"),
+    "final_norm": ("the final norm", "head"),
+    "norm_affine": ("whether norms have weights", "attention"),
+}
+
+
+def allowed_substitution(wanted: Spec, emulator: Emulator) -> Substitution:
+    actual = emulator.spec
+    return Substitution(
+        tanh_gelu=(wanted.activation, actual.activation) == ("gelu_erf", "gelu_tanh"),
+        eps=actual.eps if emulator.fixed_eps and actual.eps != wanted.eps else None,
+    )
+
+
+def check_settings(wanted: Spec, emulator: Emulator, foreign: bool) -> list[Finding]:
+    advice = "Convert the model again."
+    if foreign:
+        advice = (
+            "The library fixes or ignores this setting; `llmconv neuron` rewrites the model, or says what would work."
+        )
+    findings = []
+    for what, source, actual, stage, layer in _differences(
+        wanted, emulator.spec, allowed_substitution(wanted, emulator)
+    ):
+        findings.append(
+            Finding(
+                code="setting-differs",
+                severity="error",
+                message=f"For {what}, the source has {source}, and the runtime will use {actual}. {advice}",
+                check="structure",
+                place=Place(stage=stage, layer=layer if stage in ("attention", "mlp") else None),
+            )
+        )
+    return findings
+
+
+def _differences(wanted: Spec, actual: Spec, allowed: Substitution) -> Iterator[tuple[str, object, object, Stage, int]]:
+    for field, (what, stage) in _PLAIN.items():
+        if getattr(wanted, field) != getattr(actual, field):
+            yield what, getattr(wanted, field), getattr(actual, field), stage, 0
+    if wanted.activation != actual.activation and not allowed.tanh_gelu:
+        yield "the activation", wanted.activation, actual.activation, "mlp", 0
+    if wanted.eps != actual.eps and allowed.eps is None:
+        yield "the norm epsilon", wanted.eps, actual.eps, "attention", 0
+    if different := wanted.biases ^ actual.biases:
+        lists = (", ".join(sorted(spec.biases)) or "none" for spec in (wanted, actual))
+        yield "biases", next(lists), next(lists), "attention" if different & {"qkv", "o"} else "mlp", 0
+    if not _same_rotary(wanted.rotary, actual.rotary):
+        yield "rotary positions", _rotary(wanted.rotary), _rotary(actual.rotary), "attention", 0
+    for what, field in (("attention scale", "scales"), ("attention window", "windows")):
+        pairs = enumerate(zip(getattr(wanted, field), getattr(actual, field), strict=False))
+        for layer, (source, used) in pairs:
+            if not isclose(source or 0, used or 0):
+                yield f"layer {layer}'s {what}", source or "none", used or "none", "attention", layer
+                break
+
+
+def _same_rotary(first: Rotary | None, second: Rotary | None) -> bool:
+    if first is None or second is None:
+        return first is second
+    if (first.dim, first.interleaved) != (second.dim, second.interleaved):
+        return False
+    pairs = zip((first.gain, *first.frequencies), (second.gain, *second.frequencies), strict=True)
+    return all(isclose(a, b, rel_tol=2**-22) for a, b in pairs)  # two roundings in f32
+
+
+def _rotary(rotary: Rotary | None) -> str:
+    if rotary is None:
+        return "none"
+    scaling = f" and the scaling {rotary.scaling}" if rotary.scaling else ""
+    return f"base {rotary.base:g} on {rotary.dim} channels{scaling}"
