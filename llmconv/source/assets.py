@@ -1,5 +1,6 @@
 """The files that travel with the weights: tokenizer, chat templates, generation settings and licences."""
 
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -36,7 +37,7 @@ def collect_assets(folder: Path, names: Iterable[str]) -> tuple[list[Path], list
     assets, findings = [], []
     for name in names:
         path = folder / name
-        if path.is_dir():
+        if os.path.isdir(path):
             continue
         with reading(path) as file:
             if not _is_own(path, folder):
