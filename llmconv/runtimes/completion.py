@@ -1,33 +1,44 @@
-"""Greedy text from an artifact, on ranks that start and end with the call."""
+"""Greedy text from an artifact, on processes that start and end with the call."""
 
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import torch
 
 from llmconv import progress
-from llmconv.errors import InputError
+from llmconv.errors import InputError, MachineError
 from llmconv.options import Options
 from llmconv.release.manifest import read_manifest
 from llmconv.runtimes.deepspeed.device import DeepSpeedDevice
 from llmconv.runtimes.deepspeed.files import DeepSpeedFiles
 from llmconv.runtimes.deepspeed.group import join
 from llmconv.runtimes.deepspeed.ranks import run_ranks
-from llmconv.runtimes.loaded import load, require_kernels
+from llmconv.runtimes.loaded import CpuBackend, load, require_kernels
+from llmconv.runtimes.neuron.files import read_settings
+from llmconv.runtimes.neuron.library import NeuronLibrary
 from llmconv.source.tokenizer import load_tokenizer
+
+if TYPE_CHECKING:
+    from llmconv.runtimes.generation import LoadedModel
 
 
 def complete(
-    artifact: Path, prompt: str, max_new_tokens: int, backend: Literal["auto", "deepspeed", "emulator"]
+    artifact: Path,
+    prompt: str,
+    max_new_tokens: int,
+    backend: Literal["auto", "deepspeed", "neuron", "emulator"],
+    neuron_python: Path | None = None,
 ) -> tuple[str, str]:
-    """The prompt with its continuation, and the backend that ran. `auto` takes the kernels where they can run."""
+    """The prompt with its continuation, and the backend that ran. `auto` takes the real runtime where it can run."""
     options = read_manifest(artifact).options
+    if backend not in ("auto", "emulator", options.target):
+        message = f"{artifact} was converted for {options.target}. Use --backend {options.target} or emulator."
+        raise InputError("bad-option", message)
     tokenizer = load_tokenizer(artifact)
     if tokenizer is None:
         raise InputError(
             "no-tokenizer",
-            f"{artifact} has no tokenizer that can be read. Convert a source that has one, "
-            "or give token ids to the model from llmconv.load().",
+            f"{artifact} has no tokenizer. Convert a source that has one, or give token ids to llmconv.load()'s model.",
         )
     ids = tokenizer(prompt)["input_ids"]
     if not ids:
@@ -38,10 +49,16 @@ def complete(
             f"The prompt takes {len(ids)} of the artifact's {options.max_length} tokens, so {max_new_tokens} new ones "
             "cannot follow. Shorten the prompt or change --max-new-tokens.",
         )
+
+    library = NeuronLibrary(neuron_python)
     if backend == "auto":
-        backend = "deepspeed" if _kernels_can_run(artifact, options) else "emulator"
+        backend = "emulator" if _obstacle(artifact, options, library) else options.target
+    elif backend == "neuron" and (obstacle := _obstacle(artifact, options, library)):
+        raise MachineError("no-neuron", f"{obstacle} To run the artifact without Neuron cores, use --backend emulator.")
     if backend == "emulator":
-        tokens = _greedy(artifact, ids, max_new_tokens, backend)
+        tokens = _greedy(load(artifact, backend="emulator"), ids, max_new_tokens)
+    elif backend == "neuron":
+        tokens = _on_cores(library, artifact, options, ids, max_new_tokens)
     else:
         require_kernels(artifact, options, "--backend emulator")
         with progress.step("Generating on DeepSpeed's kernels"):
@@ -49,23 +66,29 @@ def complete(
     return tokenizer.decode(tokens, skip_special_tokens=True), backend
 
 
-def _kernels_can_run(artifact: Path, options: Options) -> bool:
-    if options.target != "deepspeed":
-        return False
-    return DeepSpeedDevice().obstacle("device", DeepSpeedFiles(artifact, options).spec, options) is None
+def _obstacle(artifact: Path, options: Options, library: NeuronLibrary) -> str | None:
+    if options.target == "neuron":
+        return library.obstacle("device", read_settings(artifact)[1], options)
+    return DeepSpeedDevice().obstacle("device", DeepSpeedFiles(artifact, options).spec, options)
+
+
+def _on_cores(library: NeuronLibrary, artifact: Path, options: Options, ids: list[int], count: int) -> list[int]:
+    from llmconv.runtimes.generation import LoadedModel, read_generation_config
+
+    defaults = read_generation_config(artifact)
+    with library.engine("device", artifact, options) as engine:
+        model = LoadedModel(CpuBackend(engine, read_settings(artifact)[1]), options, defaults)
+        return _greedy(model, ids, count, rows=options.batch_size)  # the graphs take no other number of rows
 
 
 def _on_rank(rendezvous: str, artifact: Path, degree: int, ids: list[int], count: int) -> list[int]:
     join(degree, rendezvous)
-    return _greedy(artifact, ids, count, "deepspeed")
+    return _greedy(load(artifact), ids, count)
 
 
-def _greedy(artifact: Path, ids: list[int], count: int, backend: Literal["deepspeed", "emulator"]) -> list[int]:
-    from transformers import GenerationConfig
-
-    model = load(artifact, backend=backend)
+def _greedy(model: "LoadedModel", ids: list[int], count: int, rows: int = 1) -> list[int]:
     # Of the artifact's defaults only the end tokens apply: the others would sample, or penalise.
-    end = model.generation_config.eos_token_id
-    model.generation_config = GenerationConfig(eos_token_id=end, pad_token_id=0, max_new_tokens=count)
-    prompt = torch.tensor([ids], device=model.device)
+    defaults = model.generation_config
+    model.generation_config = type(defaults)(eos_token_id=defaults.eos_token_id, pad_token_id=0, max_new_tokens=count)
+    prompt = torch.tensor([ids] * rows, device=model.device)
     return model.generate(prompt, attention_mask=torch.ones_like(prompt))[0].tolist()

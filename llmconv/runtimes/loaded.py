@@ -9,12 +9,14 @@ from torch import Tensor
 
 from llmconv.errors import InputError, UnsupportedError
 from llmconv.options import Options
+from llmconv.policies.spec import Spec
 from llmconv.release.manifest import read_manifest
 from llmconv.runtimes.deepspeed import installation
 from llmconv.runtimes.deepspeed.engine import KernelEngine
 from llmconv.runtimes.deepspeed.files import DeepSpeedFiles
 from llmconv.runtimes.deepspeed.group import join
 from llmconv.runtimes.emulation import EmulatorEngine
+from llmconv.runtimes.interface import Engine
 
 if TYPE_CHECKING:
     from llmconv.runtimes.generation import LoadedModel
@@ -34,7 +36,8 @@ def load(artifact: str | os.PathLike[str], *, backend: Literal["deepspeed", "emu
     options = read_manifest(folder).options
     defaults = read_generation_config(folder)
     if backend == "emulator":
-        return LoadedModel(_Emulated(folder, options), options, defaults)
+        emulator = EmulatorEngine(folder, options)
+        return LoadedModel(CpuBackend(emulator, emulator.spec), options, defaults)
     require_kernels(folder, options, "backend='emulator'")
     engine = KernelEngine(DeepSpeedFiles(folder, options), options, join(options.degree))
     return LoadedModel(engine, options, defaults)
@@ -50,10 +53,11 @@ def require_kernels(folder: Path, options: Options, emulator_option: str) -> Non
     installation.require(f"To run the artifact without the kernels, use {emulator_option}.")
 
 
-class _Emulated:
-    def __init__(self, folder: Path, options: Options) -> None:
-        self._engine = EmulatorEngine(folder, options)
-        self.spec, self.device = self._engine.spec, torch.device("cpu")
+class CpuBackend:
+    """An engine that is driven from one process, with tensors on the CPU."""
+
+    def __init__(self, engine: Engine, spec: Spec) -> None:
+        self._engine, self.spec, self.device = engine, spec, torch.device("cpu")
 
     def start(self, length: int) -> None:
         self._engine.start()

@@ -98,7 +98,8 @@ class DeepSpeedEmulator(Emulator):
                 shared = hidden + biases[rank] + own["mlp.output_b"]
                 outputs.append(math.round(partials[rank] + self._mlp(own, inputs, math) + shared / degree))
                 continue
-            residual = hidden + total + biases[rank]
+            # The RMS kernel takes no bias, so ds_mlp's op adds it to attention's output first.
+            residual = hidden + (math.round(total + biases[rank]) if self.spec.gated else total + biases[rank])
             inputs = self._second_norm(own, math.round(residual), math)
             update = self._mlp(own, inputs, math)
             if wiring == "post-norm":  # no share is taken here; the files hold output_w times the degree instead
@@ -119,17 +120,23 @@ class DeepSpeedEmulator(Emulator):
             return math.round(math.round(normalise(x, "rms", self.spec.eps, None, None)) * weight)
         return math.round(normalise(x, self.spec.norm, self.spec.eps * gain, weight, bias))
 
+    def _kernel_norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, math: Arithmetic, gain: int = 1) -> Tensor:
+        if self.spec.norm == "layer":
+            return self._norm(x, weight, bias, math, gain)
+        factor = math.round_unwatched(torch.rsqrt(x.square().mean(-1, keepdim=True) + self.spec.eps))  # rms_norm.cu
+        return math.round(math.round(x * factor) * weight)
+
     def _first_norm(self, own: Weights, x: Tensor, math: Arithmetic, eps_gain: int = 1) -> Tensor:
-        return self._norm(x, own["norm_w"], own.get("norm_b"), math, eps_gain)
+        return self._kernel_norm(x, own["norm_w"], own.get("norm_b"), math, eps_gain)
 
     def _second_norm(self, own: Weights, x: Tensor, math: Arithmetic) -> Tensor:
-        return self._norm(x, own["mlp.attn_nw"], own.get("mlp.attn_nb"), math)
+        return self._kernel_norm(x, own["mlp.attn_nw"], own.get("mlp.attn_nb"), math)
 
     def _mlp(self, own: Weights, inputs: Tensor, math: Arithmetic) -> Tensor:
         units = math.linear(inputs, own["mlp.inter_w"])
         if self.spec.gated:
             up, gate = units.chunk(2, -1)
-            units = up * activate(gate, self.spec.activation)
+            units = up * math.round(activate(gate, self.spec.activation))
         else:
             units = activate(units + own["mlp.inter_b"], self.spec.activation)
         return math.linear(math.round(units), own["mlp.output_w"])

@@ -191,6 +191,5 @@ class KernelEngine:
     def _norm(self, hidden: Tensor, part: str) -> Tensor:
         shape, weight = hidden.shape[-1:], self._ends.get(f"{part}.weight")
         if self.spec.norm == "rms":
-            gain = None if weight is None else weight.float()
-            return F.rms_norm(hidden.float(), shape, gain, self.spec.eps).to(self._dtype)
+            return F.rms_norm(hidden.float(), shape, None, self.spec.eps).to(self._dtype) * self._ends[f"{part}.weight"]
         return F.layer_norm(hidden, shape, weight, self._ends.get(f"{part}.bias"), self.spec.eps)

@@ -87,7 +87,7 @@ def _failure(folder: Path, code: int, rank: int) -> LlmconvError:
     if (folder / "error").exists():
         return pickle.loads((folder / "error").read_bytes())
     ending = f"was ended by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
-    lines = (folder / f"log{rank}").read_text(errors="replace").strip().splitlines()[-8:]
+    lines = (folder / f"log{rank}").read_text(errors="replace").strip().splitlines()[-4:]
     return MachineError(
         "rank-died",
         f"DeepSpeed's rank {rank} {ending}, so there is no result. Run `llmconv doctor`, and see that the machine "
