@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from llmconv.options import HALF_RATIO_LIMIT, MIN_HEADROOM, WARN_KL
 from llmconv.release.wording import figure
 from llmconv.report import Report
 
 LEFT, RIGHT, TOP, BOTTOM = 56, 716, 24, 204
-WARN_KL, MIN_HEADROOM, HALF_RATIO_LIMIT = 5e-3, 4.0, 3.0
 _MAX_DECADES = 16
 _MAX_TICKS = 8
 
@@ -74,7 +74,7 @@ def _logic(report: Report) -> Iterator[Chart]:
         ticks = [(-gap, "embed"), *_ticks(0, depth - 1), (depth - 1 + gap, "head")]
         caption = (
             "Each stage runs in f32 on the source's own input. A dot is its worst token's error, and the dash its "
-            "threshold. Hollow dots are MLPs."
+            "threshold. Hollow dots are MLPs. An error of zero lies on the floor."
         )
         drawn = min(point.at for point in points) - 0.5, max(point.at for point in points) + 0.5
         ticks = [tick for tick in ticks if drawn[0] <= tick[0] <= drawn[1]]
@@ -88,7 +88,7 @@ def _kl(report: Report) -> Iterator[Chart]:
     first, last = min(figures, key=lambda pair: pair[0])[0], max(figures, key=lambda pair: pair[0])[0]
     # Where positions outnumber pixels, each column shows its worst.
     worst = {(RIGHT - LEFT) * (position - first) // (last - first + 1): (position, kl) for position, kl in figures}
-    points = [Point(position, kl, f"position {position}: {figure(kl)}", "small") for position, kl in worst.values()]
+    points = [Point(position, kl, f"position {position}: {figure(kl)}") for position, kl in worst.values()]
     rules = [(WARN_KL, "mean warns")]
     if report.options:
         rules = [(report.options.max_kl, "mean fails"), *(rules if report.options.max_kl > WARN_KL else [])]
@@ -98,14 +98,17 @@ def _kl(report: Report) -> Iterator[Chart]:
 
 def _headroom(report: Report) -> Iterator[Chart]:
     figures = {layer.layer: layer.headroom for layer in report.layers}
-    styles = {layer: "plain" if (room or 0) >= MIN_HEADROOM else "plain warn" for layer, room in figures.items()}
+    rooms = {layer: room or 0 for layer, room in figures.items()}
+    styles = {
+        layer: "fail" if room < 1 else "warn" if room < MIN_HEADROOM else "plain" for layer, room in rooms.items()
+    }
     caption = "How many times each layer's largest value fits under f16's largest. Higher is safer, and 1 overflows."
     yield from _by_layer("f16 headroom", caption, figures, styles, (MIN_HEADROOM, "warns below"))
 
 
 def _half(report: Report) -> Iterator[Chart]:
     figures = {layer.layer: layer.half_ratio for layer in report.layers}
-    styles = {layer: "plain" if (ratio or 0) <= HALF_RATIO_LIMIT else "plain fail" for layer, ratio in figures.items()}
+    styles = {layer: "plain" if (ratio or 0) <= HALF_RATIO_LIMIT else "fail" for layer, ratio in figures.items()}
     caption = "Each layer's median error at the artifact's dtype, as a multiple of the source layer's own."
     yield from _by_layer("Half arithmetic", caption, figures, styles, (HALF_RATIO_LIMIT, "fails above"))
 

@@ -3,6 +3,7 @@
 from typing import get_args
 from xml.etree import ElementTree
 
+from llmconv.options import HALF_RATIO_LIMIT
 from llmconv.release import wording
 from llmconv.release.markdown import summary as markdown
 from llmconv.report import Check, Finding, Report
@@ -17,6 +18,8 @@ def junit(report: Report) -> str:
     for check in (*get_args(Check), None):
         findings = [finding for finding in report.findings if finding.check == check]
         errors = [finding for finding in findings if finding.severity == "error"]
+        if check == "digests" and not findings:  # a clean comparison leaves no trace, and a conversion makes none
+            continue
         case = ElementTree.SubElement(suite, "testcase", classname=title, name=check or "verdict")
         if check is None and report.verdict in ("fail", "error"):
             _outcome(case, "failure" if report.verdict == "fail" else "error", errors, wording.VERDICTS[report.verdict])
@@ -24,8 +27,8 @@ def junit(report: Report) -> str:
             _outcome(case, "failure", errors, "")
         elif check is None and report.verdict == "unchecked":
             _outcome(case, "skipped", [], wording.VERDICTS["unchecked"])
-        elif check is not None and not findings and not _ran(check, report):
-            _outcome(case, "skipped", [], "This check did not run.")
+        elif check is not None and not findings and not _held(check, report):
+            _outcome(case, "skipped", [], "This check did not run, or another check's failure explains its result.")
         if remarks := [finding for finding in findings if finding.severity != "error"]:
             ElementTree.SubElement(case, "system-out").text = _lines(remarks)
     suite.set("tests", str(len(suite)))
@@ -37,15 +40,16 @@ def junit(report: Report) -> str:
     return '<?xml version="1.0" encoding="utf-8"?>\n' + ElementTree.tostring(root, encoding="unicode") + "\n"
 
 
-def _ran(check: Check, report: Report) -> bool:
-    """A check counts as passed only where the report shows that it ran."""
+def _held(check: Check, report: Report) -> bool:
+    """A check counts as passed only where the report shows that it ran and held."""
     accepted = report.verdict in ("pass", "warn") and "emulator" in report.evidence
     half = report.options is not None and report.options.dtype != "f32"
+    ratios = [layer.half_ratio for layer in report.layers]
+    within = bool(ratios) and all(ratio is not None and ratio <= HALF_RATIO_LIMIT for ratio in ratios)
     return {
-        "digests": report.up_to_date,
         "structure": accepted or bool(report.stages),
         "logic": accepted or bool(report.stages),
-        "half-arithmetic": (accepted and half) or any(layer.half_ratio is not None for layer in report.layers),
+        "half-arithmetic": (accepted and half) or within,
         "precision": report.precision is not None,
         "agreement": bool(report.runs),
     }[check]

@@ -8,14 +8,14 @@ from llmconv.release.manifest import MANIFEST, REPORT
 from llmconv.report import Report
 
 # What opens markup anywhere, then at the start of a line, then what GitHub would turn into a link or a mention.
-_MARKUP = re.compile(r"[\\`*\[\]<>&|~$#]|(?<![^\W_])_|_(?![^\W_])|^[-+=]|(?<=\d)[.)](?= )|:(?=//)|(?<=www)\.|@")
+_MARKUP = re.compile(r"[\\`*\[\]<>&|~$#]|(?<![^\W_])_|_(?![^\W_])|^[-+=]|:(?=//)|(?<=www)\.|@")
 
 
 def readme(report: Report) -> str:
     return _join(
         f"# {_text(wording.title(report))}",
         *_verdict(report),
-        *(["## Load it", _code(report.load_lines)] if report.load_lines else []),
+        *(["## Load it", "Run this from inside this folder.", _code(report.load_lines)] if report.load_lines else []),
         *_details(report),
         "## Check it",
         f"`llmconv verify .` compares every file with its digest in `{MANIFEST}`. `{REPORT}` has the measurements.",
@@ -49,7 +49,8 @@ def _details(report: Report) -> list[str]:
 
 def _text(text: str) -> str:
     """One line in which nothing is markup, since names and messages quote the checkpoint."""
-    return _MARKUP.sub(r"\\\g<0>", wording.printable(" ".join(text.split())))
+    escaped = _MARKUP.sub(r"\\\g<0>", wording.printable(" ".join(text.split())))
+    return re.sub(r"^(\d+)([.)])", r"\1\\\2", escaped)  # or it would start a numbered list
 
 
 def _code(code: str) -> str:

@@ -9,7 +9,8 @@ import sys
 from llmconv.errors import LlmconvError
 
 FORK = multiprocessing.get_context("fork")
-_CHANGES = {"os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.link"}
+STEP = "tests.step"  # for work to raise with sys.audit, where it may also be struck
+_EVENTS = {"os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.link", STEP}
 
 
 def kill():
@@ -49,7 +50,7 @@ class Child:
 
 def _run(work, root, watch, sender):
     def audit(event, args):
-        if watching and (event in _CHANGES or (event == "open" and str(args[0]).startswith(root))):
+        if watching and (event in _EVENTS or (event == "open" and str(args[0]).startswith(root))):
             writes = event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR)
             watch("write" if writes else event, str(args[0]))
 

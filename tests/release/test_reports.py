@@ -155,6 +155,7 @@ def test_junit_passes_only_the_checks_that_ran():
     passed = dict.fromkeys(["structure", "logic", "half-arithmetic", "precision", "verdict"], "passed")
     assert outcomes(samples.report()) == passed
     assert outcomes(Report(verdict="unchecked")) == {}
+    assert "half-arithmetic" not in outcomes(Report(verdict="fail", layers=[LayerFigures(layer=0, half_ratio=900)]))
     assert outcomes(ERROR) == {"verdict": "error"}
 
 

@@ -1,0 +1,103 @@
+name: llmconv
+description: Convert a causal language model for AWS Neuron or DeepSpeed, then validate, verify or publish the artifact
+
+inputs:
+  command:
+    description: neuron, deepspeed, validate, verify or publish
+    required: true
+  path:
+    description: The model (a folder or a Hub id) to convert, or the artifact for the other commands
+    required: true
+  destination:
+    description: The output folder of a conversion, or where publish sends the artifact
+    default: ""
+  options:
+    description: Further flags, such as "--tp 8 --amp f16". Quotes group words, and nothing is expanded.
+    default: ""
+  extras:
+    description: The extras to install, such as "s3" or "deepspeed,s3"
+    default: ""
+  python:
+    description: Python 3.10 or newer. Packages that it already has, such as torch, are reused.
+    default: python3
+  install:
+    description: '"false" runs the llmconv that is on PATH, and installs nothing'
+    default: "true"
+
+outputs:
+  verdict:
+    description: pass, warn, fail, unchecked or error
+    value: ${{ steps.run.outputs.verdict }}
+  artifact:
+    description: Where the artifact is, or nothing if none was published
+    value: ${{ steps.run.outputs.artifact }}
+  report:
+    description: The HTML report, of a failed conversion too
+    value: ${{ steps.run.outputs.report_file }}
+  junit:
+    description: The JUnit file of a conversion or of validate
+    value: ${{ steps.run.outputs.junit }}
+  json:
+    description: The file that holds the whole result as JSON
+    value: ${{ steps.run.outputs.json }}
+
+runs:
+  using: composite
+  steps:
+    - name: Install llmconv
+      if: inputs.install != 'false'
+      shell: bash
+      env:
+        INPUT_PYTHON: ${{ inputs.python }}
+        INPUT_EXTRAS: ${{ inputs.extras }}
+      run: |
+        "$INPUT_PYTHON" -m venv --system-site-packages "$RUNNER_TEMP/llmconv-venv"
+        "$RUNNER_TEMP/llmconv-venv/bin/pip" install --quiet "${GITHUB_ACTION_PATH}${INPUT_EXTRAS:+[$INPUT_EXTRAS]}"
+
+    - name: Run llmconv
+      id: run
+      shell: bash
+      env:
+        INPUT_PYTHON: ${{ inputs.python }}
+        INPUT_INSTALL: ${{ inputs.install }}
+        INPUT_COMMAND: ${{ inputs.command }}
+        INPUT_PATH: ${{ inputs.path }}
+        INPUT_DESTINATION: ${{ inputs.destination }}
+        INPUT_OPTIONS: ${{ inputs.options }}
+      run: |
+        if [ "$INPUT_INSTALL" != false ]; then PATH="$RUNNER_TEMP/llmconv-venv/bin:$PATH"; fi
+        "$INPUT_PYTHON" -I - <<'PYTHON'
+        import json, os, secrets, shlex, subprocess, sys, tempfile
+
+        command, path, destination, options = (
+            os.environ[f"INPUT_{name}"] for name in ("COMMAND", "PATH", "DESTINATION", "OPTIONS")
+        )
+        if command not in ("neuron", "deepspeed", "validate", "verify", "publish"):
+            sys.exit(f"{command!r} is not a command. Use neuron, deepspeed, validate, verify or publish.")
+        folder = tempfile.mkdtemp(prefix="llmconv-", dir=os.environ["RUNNER_TEMP"])
+        outputs = {"json": f"{folder}/result.json"}
+        flags, operands = ["--json", *shlex.split(options)], [path]
+        if command in ("neuron", "deepspeed", "validate"):
+            outputs["junit"] = f"{folder}/junit.xml"
+            flags += ["--junit", outputs["junit"], "--summary", os.environ["GITHUB_STEP_SUMMARY"]]
+        if destination and command == "publish":
+            operands.append(destination)
+        elif destination:
+            flags += ["-o", destination]
+
+        # Messages quote the checkpoint, and the runner must not read them as workflow commands.
+        token = secrets.token_hex()
+        print(f"::stop-commands::{token}", flush=True)
+        with open(outputs["json"], "w+", encoding="utf-8") as file:
+            status = subprocess.call(["llmconv", command, *flags, "--", *operands], stdout=file, stderr=sys.stdout)
+            file.seek(0)
+            result = json.loads(file.read() or '{"verdict": "error", "findings": []}')
+        for finding in result["findings"]:
+            print(f"{finding['severity']}: {finding['message']}")
+        print(f"Verdict: {result['verdict']}\n::{token}::")
+
+        outputs |= {name: result.get(name) or "" for name in ("verdict", "artifact", "report_file")}
+        with open(os.environ["GITHUB_OUTPUT"], "a", encoding="utf-8") as file:
+            file.writelines(f"{name}<<{token}\n{value}\n{token}\n" for name, value in outputs.items())
+        sys.exit(status)
+        PYTHON
