@@ -158,7 +158,7 @@ class NeuronEmulator(Emulator):
         return torch.cat(results, 2)
 
     def _empty_slots(self, low: int, high: int, prompt: bool, step: Step) -> Tensor:
-        """For each query, how many masked slots its graph holds beyond the tokens so far. Their values are zero here."""
+        """For each query, how many masked slots its graph holds beyond the tokens so far. They count as zeros."""
         slots = range(low, high)
         if prompt:
             buckets = self.recipe.prompt_buckets
@@ -200,7 +200,9 @@ class NeuronEmulator(Emulator):
         spec, degree, tokens = self.spec, self.options.degree, normed.flatten(0, 1)
         logits = self._linear(weights, "router", tokens, math)
         terms = math.round(math.round(logits - logits.amax(-1, keepdim=True)).exp())
-        shares, chosen = math.round(terms / math.round(terms.sum(-1, keepdim=True))).topk(spec.experts_per_token)
+        # Ties are common in half precision. torch.topk breaks them at will, and the graph for the lower index.
+        order = math.round(terms / math.round(terms.sum(-1, keepdim=True))).sort(descending=True, stable=True)
+        shares, chosen = (part[:, : spec.experts_per_token] for part in order)
         shares = math.round(shares / math.round(shares.sum(-1, keepdim=True)))
         ranked = torch.cat([logits.sort(descending=True).values, torch.full_like(logits[:, :1], -inf)], -1)
         margin = ranked[:, spec.experts_per_token - 1] - ranked[:, spec.experts_per_token]

@@ -113,6 +113,7 @@ class NeuronLibrary:
         """Compile into the artifact's `compiled` folder. On failure the compiler's output is kept at `log`."""
         recipe, graphs = _recipe(folder, options), folder.absolute() / COMPILED
         count = len(token_buckets(options.max_length)) + len(recipe.prompt_buckets)
+        count += recipe.model_class.model_type == "gpt2"  # its prompt graph is one layer, and the head has its own
         with self._connect() as worker, progress.step(f"Compiling {count} graphs", count) as advance:
             try:
                 worker.ask(
