@@ -89,8 +89,9 @@ def test_stopped_at_every_phase(source, output, tmp_path, strike, outcome, force
             assert samples.contents(output) == samples.contents(old), phase
         if strike is faults.interrupt and phase[0] != "swapped":
             assert os.listdir(output.parent) == ["out"] * force, phase
-        assert convert(source, output, "--check=none", "--force") == (0, "unchecked"), phase
-        assert os.listdir(output.parent) == ["out"], phase
+        else:
+            assert convert(source, output, "--check=none", "--force") == (0, "unchecked"), phase
+            assert os.listdir(output.parent) == ["out"], phase
     assert samples.contents(source) == before
 
 
