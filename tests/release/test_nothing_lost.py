@@ -177,3 +177,18 @@ def test_a_source_that_changes_during_the_run(source, output, tmp_path, step, na
     )
     assert run.outcome() == (2, "missing-file" if change is os.unlink else "file-changed")
     assert os.listdir(output.parent) == []
+
+
+def test_the_pipeline_from_inside_the_models_folder(source, output, tmp_path, monkeypatch):
+    def run(*arguments):
+        return CliRunner().invoke(main, arguments).exit_code
+
+    monkeypatch.chdir(shutil.copytree(source, tmp_path / "source"))
+    assert convert(".", "artifact", "--check=none") == (0, "unchecked")
+    assert run("publish", "artifact", str(output)) == 1
+    assert run("validate", "artifact", "--check=emulator", "--record") == 0
+    assert convert(".", "artifact") == (0, "up to date")
+    assert run("publish", "artifact", str(output), "--require=device") == 1
+    assert run("publish", "artifact", str(output)) == 0
+    assert verify(str(output)).verdict == "pass"
+    assert convert(".", ".", "--force") == (2, "output-is-source")
