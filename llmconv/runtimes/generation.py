@@ -53,7 +53,6 @@ class LoadedModel(PreTrainedModel, GenerationMixin):
         spec = backend.spec
         config = PreTrainedConfig()  # not the artifact's, which could name attention code to download
         config.update({"vocab_size": spec.vocab, "max_position_embeddings": options.max_length})
-        config.update({"num_hidden_layers": spec.layers, "hidden_size": spec.hidden, "num_attention_heads": spec.heads})
         super().__init__(config)
         self._backend, self._options, self.generation_config = backend, options, generation_config
         self.eval()
@@ -74,6 +73,7 @@ class LoadedModel(PreTrainedModel, GenerationMixin):
 
     def generate(self, inputs: Tensor | None = None, generation_config: Any = None, *rest: Any, **settings: Any) -> Any:
         """As transformers' `generate`, for greedy decoding and sampling."""
+        settings.pop("cache_implementation", None)
         config, _ = self._prepare_generation_config(generation_config, **settings)
         for name in UNSUPPORTED_ARGUMENTS:
             if all(settings.get(name, getattr(config, name, None)) is not unset for unset in (None, False)):
@@ -98,6 +98,9 @@ class LoadedModel(PreTrainedModel, GenerationMixin):
                 raise InputError("bad-input", "The prompt leaves no room for a token. Set max_new_tokens above 0.")
             self._check_length(length or ids.shape[1] + 1)
         return super().generate(inputs, generation_config, *rest, **settings)
+
+    def _prepare_cache_for_generation(self, *_: Any, **__: Any) -> None:
+        """The backend holds the cache, whichever kind the settings name."""
 
     def _sample(
         self,

@@ -48,6 +48,7 @@ class KernelEngine:
         except torch.OutOfMemoryError as error:
             message = "The model does not fit in the GPU's free memory. Convert with a larger --mp, on more GPUs."
             raise MachineError("gpu-memory", message) from error
+        torch.cuda.empty_cache()  # the kernels measure the free memory once, at the process's first prompt
         self.start()
 
     def _load_kernels(self) -> None:

@@ -2,7 +2,9 @@
 
 import os
 import shutil
-from importlib import metadata
+from collections.abc import Iterator
+from importlib import metadata, util
+from pathlib import Path
 
 import torch
 
@@ -30,7 +32,7 @@ def version_warning() -> str | None:
 
 def missing() -> str | None:
     """The first thing that the kernels need and this machine lacks, and how to get it."""
-    return next((detail for _, available, detail in (_gpu(), _package()) if not available), None)
+    return next((detail for _, available, detail in _needs() if not available), None)
 
 
 def require(instead: str) -> None:
@@ -40,17 +42,27 @@ def require(instead: str) -> None:
 
 def diagnose() -> list[tuple[str, bool, str]]:
     """Each need of the kernels, whether it is met, and what was found or what to do."""
+    return list(_needs())
+
+
+def _needs() -> Iterator[tuple[str, bool, str]]:
+    yield _gpu()
+    yield _package()
+    if _prebuilt():
+        return
     from torch.utils.cpp_extension import CUDA_HOME
 
     nvcc = shutil.which(os.path.join(CUDA_HOME, "bin", "nvcc")) if CUDA_HOME else None
     ninja = shutil.which("ninja")
-    purpose = "DeepSpeed builds its kernels with it on first use."
-    return [
-        _gpu(),
-        _package(),
-        ("nvcc", bool(nvcc), nvcc or f"Install the CUDA toolkit that matches torch, and set CUDA_HOME. {purpose}"),
-        ("ninja", bool(ninja), ninja or f"Run `pip install ninja`, and put it on PATH. {purpose}"),
-    ]
+    purpose = "DeepSpeed builds its kernels on first use, and"
+    yield "nvcc", bool(nvcc), nvcc or f"{purpose} nvcc is missing. Install torch's CUDA toolkit, and set CUDA_HOME."
+    yield "ninja", bool(ninja), ninja or f"{purpose} ninja is not on PATH. Run `pip install ninja`."
+
+
+def _prebuilt() -> bool:
+    package = util.find_spec("deepspeed")
+    folders = (package and package.submodule_search_locations) or []
+    return any(any(Path(folder).glob("ops/transformer/inference/transformer_inference_op*.so")) for folder in folders)
 
 
 def _gpu() -> tuple[str, bool, str]:

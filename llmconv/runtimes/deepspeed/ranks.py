@@ -12,7 +12,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -23,21 +24,32 @@ Result = TypeVar("Result")
 
 SILENCE_SECONDS = 300.0  # the longest wait for progress
 START_SECONDS = 600.0  # and more before the first, which may follow a build of the kernels
+GRACE_SECONDS = 2.0
 _PR_SET_PDEATHSIG = 1
 
 
 def run_ranks(count: int, job: Callable[..., Result], *arguments: Any) -> Result:
     """Rank 0's result of `job(rendezvous, *arguments)`. A job shows that it is alive through `progress.step`."""
-    with tempfile.TemporaryDirectory(prefix="llmconv-ranks-") as name, contextlib.ExitStack() as stack:
+    with tempfile.TemporaryDirectory(prefix="llmconv-ranks-") as name:
         folder = Path(name)  # private to this user, so its pickles are ours
-        (folder / "job").write_bytes(pickle.dumps((job, arguments)))
+        _post(folder / "job", (job, arguments))
         (folder / "pulse").touch()
-        _wait([stack.enter_context(_started(folder, rank, count)) for rank in range(count)], folder)
+        processes: list[subprocess.Popen[bytes]] = []
+        try:
+            processes.extend(_start(folder, rank, count) for rank in range(count))
+            _wait(processes, folder)
+        finally:
+            _stop(processes)
         return pickle.loads((folder / "result0").read_bytes())
 
 
-@contextlib.contextmanager
-def _started(folder: Path, rank: int, count: int) -> Iterator[subprocess.Popen[bytes]]:
+def _post(path: Path, value: object) -> None:
+    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+        pickle.dump(value, file)
+    os.replace(file.name, path)
+
+
+def _start(folder: Path, rank: int, count: int) -> subprocess.Popen[bytes]:
     environment = os.environ | {
         **dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)),
         **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(count)),
@@ -46,7 +58,7 @@ def _started(folder: Path, rank: int, count: int) -> Iterator[subprocess.Popen[b
     }
     environment.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // count)))
     with (folder / f"log{rank}").open("wb") as log:
-        process = subprocess.Popen(
+        return subprocess.Popen(
             [sys.executable, "-c", f"import {__name__} as ranks; ranks.serve({os.getpid()})"],
             cwd=folder,  # Python imports from the current folder, and the user's may be a checkpoint
             env=environment,
@@ -55,23 +67,24 @@ def _started(folder: Path, rank: int, count: int) -> Iterator[subprocess.Popen[b
             stderr=log,
             start_new_session=True,
         )
-    try:
-        yield process
-    finally:
-        if process.poll() is None:
-            os.killpg(process.pid, signal.SIGKILL)  # and its compilers
-        process.wait()
+
+
+def _stop(processes: list[subprocess.Popen[bytes]]) -> None:
+    """Each rank with its compilers. An interrupt comes first, so that a build can release its lock."""
+    for stop in (signal.SIGINT, signal.SIGKILL):
+        for process in processes:
+            if process.poll() is None:
+                os.killpg(process.pid, stop)
+        deadline = time.monotonic() + GRACE_SECONDS
+        while any(process.poll() is None for process in processes) and time.monotonic() < deadline:
+            time.sleep(0.01)
 
 
 def _wait(processes: list[subprocess.Popen[bytes]], folder: Path) -> None:
     beats, deadline = 0, time.monotonic() + START_SECONDS + SILENCE_SECONDS
-    while True:
-        codes = [process.poll() for process in processes]
-        ended = [(code, rank) for rank, code in enumerate(codes) if code is not None]
-        if failed := [(code, rank) for code, rank in ended if code or not (folder / f"result{rank}").exists()]:
-            raise _failure(folder, *min(failed))  # a signal is negative, and the others' errors follow from it
-        if None not in codes:
-            return
+    while not all((folder / f"result{rank}").exists() for rank in range(len(processes))):
+        if ended := [(code, rank) for rank, process in enumerate(processes) if (code := process.poll()) is not None]:
+            raise _failure(folder, *min(ended))  # a signal is negative, and the others' errors follow from it
         if (size := (folder / "pulse").stat().st_size) != beats:
             beats, deadline = size, time.monotonic() + SILENCE_SECONDS
         elif time.monotonic() > deadline:
@@ -108,13 +121,15 @@ def serve(parent: int) -> None:
             pulse.write(b".")
 
     progress.display.set(lambda title, total: contextlib.nullcontext(beat))
-    job, arguments = pickle.loads((folder / "job").read_bytes())
     try:
+        job, arguments = pickle.loads((folder / "job").read_bytes())
         result = job((folder / "rendezvous").as_uri(), *arguments)
+        _post(folder / f"result{rank}", result if rank == "0" else None)
+        while os.getppid() == parent:  # leaving could cut off a peer that is still reading
+            time.sleep(1)
     except LlmconvError as error:
-        (folder / f"error{rank}").write_bytes(pickle.dumps(error))
-        (folder / f"error{rank}").replace(folder / "error")
-        os._exit(1)
-    with (folder / f"result{rank}").open("wb") as file:
-        pickle.dump(result if rank == "0" else None, file)
-    os._exit(0)  # the destructors of CUDA and of a process group can abort or hang once a peer has gone
+        _post(folder / "error", error)
+    except Exception:
+        traceback.print_exc()
+    finally:
+        os._exit(1)  # the destructors of CUDA and of a process group can abort or hang once a peer has gone

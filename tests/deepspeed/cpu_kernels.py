@@ -1,0 +1,93 @@
+"""DeepSpeed's compiled extension in PyTorch, so that its real layer classes run on a CPU.
+
+It keeps the extension's state and side effects, and fails where the real one would misread its input in silence.
+"""
+
+import torch
+import torch.nn.functional as F
+
+RELU = 2
+
+
+class CpuKernels:
+    def __init__(self):
+        self.tokens, self.caches = 1, {}
+
+    def __getattr__(self, name):
+        if name.endswith("_fp32"):
+            return object.__getattribute__(self, name.removesuffix("_fp32"))
+        raise AttributeError(name)
+
+    def allocate_workspace(self, hidden, heads, prompt, rows, layers, degree, external, rank, most, least):
+        self.rows, self.capacity = rows, most
+
+    def reset_cache(self):
+        self.tokens = 1
+
+    release_workspace = retake_workspace = reset_cache
+
+    def qkv_gemm(self, x, weight, scale, bias, gamma, beta, eps, add_bias, *_):
+        normed = F.layer_norm(x, gamma.shape, gamma, beta, eps)
+        return self.linear_layer(normed, weight, bias, add_bias), normed
+
+    def rms_qkv_gemm(self, x, weight, scale, gamma, eps, *_):
+        normed = F.rms_norm(x, gamma.shape, gamma, eps)
+        return normed @ weight, normed
+
+    def linear_layer(self, x, weight, bias, add_bias, *_):
+        return x @ weight + (bias if add_bias else 0 * bias.sum())
+
+    def vector_matmul(self, x, weight, *_):
+        return x @ weight
+
+    def softmax(self, scores, mask, alibi, causal, recompute, local, window, _, scale, first_head, degree):
+        rows, heads, new, total = scores.shape
+        scores = scores * scale
+        if alibi.dim() > 1:
+            scores = scores + alibi.view(rows, heads * degree, 1, total)[:, first_head : first_head + heads]
+        if mask.dim() > 1:
+            assert mask.is_contiguous() and mask.dtype == scores.dtype and (len(mask), mask.shape[-1]) == (rows, total)
+            scores = scores + mask
+        if causal:
+            scores = scores.masked_fill(torch.ones(new, total).triu(1).bool(), -10000)
+        return scores.softmax(-1)
+
+    def softmax_context(self, qkv, mask, turned, halves, pairs, heads, kv_heads, factor, causal, *rest):
+        _, _, _, layer, layers, alibi, base, *_ = rest
+        (rows, new, _), kv_heads = qkv.shape, kv_heads if kv_heads > 0 else heads
+        self.tokens = new if new > 1 else self.tokens
+        assert rows <= self.rows and self.tokens <= self.capacity
+        q, k, v = qkv.view(rows, new, heads + 2 * kv_heads, -1).transpose(1, 2).split([heads, kv_heads, kv_heads], 1)
+        if turned > 0:
+            assert halves and not pairs, "the f32 kernel turns pairs wrongly"
+            angles = torch.arange(self.tokens - new, self.tokens)[:, None] / base ** (
+                torch.arange(0, turned, 2) / turned
+            )
+            for x in (q, k):
+                z = torch.complex(*x[..., :turned].chunk(2, -1)) * torch.polar(torch.ones(()), angles)
+                x[..., :turned] = torch.cat([z.real, z.imag], -1)
+        both = torch.stack([k, v]).repeat_interleave(heads // kv_heads, 2)
+        k, v = self.caches[layer] = both if self.tokens == new else torch.cat([self.caches[layer], both], 3)
+        weights = self.softmax(q @ k.mT, mask, alibi, causal and new > 1, False, False, 0, False, factor**2, 0, 1)
+        self.tokens += layer == layers - 1
+        return (weights @ v).transpose(1, 2).flatten(2), k, v
+
+    def mlp_gemm(self, attention, residual, attention_bias, up, down, bias, gamma, beta, eps, _, sequential, *rest):
+        normed = F.layer_norm(residual + sequential * (attention + attention_bias), gamma.shape, gamma, beta, eps)
+        units = normed @ up + bias
+        return (units.relu() if rest[3] == RELU else F.gelu(units, approximate="tanh")) @ down, normed
+
+    def rms_mlp_gemm(self, attention, residual, both, down, gamma, eps, *_):
+        up, gate = (F.rms_norm(residual.add_(attention), gamma.shape, gamma, eps) @ both).chunk(2, -1)
+        return (up * F.silu(gate)) @ down, residual
+
+    def fused_gemm_gelu(self, normed, up, scale, bias, down, *_):
+        return F.gelu(normed @ up + bias, approximate="tanh") @ down
+
+    def residual_add_bias(self, update, residual, attention, attention_bias, bias, degree, sequential, add, pre_norm):
+        if not sequential:
+            residual.copy_(update + attention + (residual + bias + add * attention_bias) / degree)
+        elif pre_norm:
+            residual.copy_(update + (residual + attention + attention_bias + bias) / degree)
+        else:
+            residual.add_(update + bias)
