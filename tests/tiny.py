@@ -1,5 +1,6 @@
 """Tiny random checkpoints. Biases and norms are random and attention is far from uniform, so that faults show."""
 
+import copy
 import zlib
 
 import torch
@@ -30,6 +31,7 @@ def config(family, **overrides):
         "qwen2": gated,
         "mixtral": gated | {"num_local_experts": 4, "intermediate_size": hidden},
     }.get(family, {})
+    overrides = copy.deepcopy(overrides)  # transformers writes into a rope_scaling dict
     config_class = transformers.CONFIG_MAPPING[family]
     return config_class(**{config_class.attribute_map.get(k, k): v for k, v in (settings | overrides).items()})
 

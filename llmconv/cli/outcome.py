@@ -36,7 +36,7 @@ class Program(click.Group):
                 click.echo(_failure(LlmconvError("bad-usage", error.format_message())).model_dump_json())
             raise
 
-    def main(self, args: Sequence[str] | None = None, *rest: Any, **options: Any) -> Any:  # type: ignore[override]
+    def main(self, args: Sequence[str] | None = None, *rest: Any, **options: Any) -> Any:
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
         return super().main(args, *rest, **options)
 

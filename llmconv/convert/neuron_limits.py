@@ -62,5 +62,6 @@ def degree_obstacle(entry: NeuronClass, spec: Spec, degree: int) -> str | None:
     if spec.experts and spec.experts % degree and degree % spec.experts:
         return f"{entry.name} needs the degree to divide the {spec.experts} experts, or be a multiple of them."
     if spec.experts and degree > spec.experts and spec.intermediate % (degree // spec.experts):
-        return f"{entry.name} would silently mix experts: {degree // spec.experts} ranks cannot share {spec.intermediate} units."
+        ranks = degree // spec.experts
+        return f"{entry.name} would silently mix experts: {ranks} ranks cannot share {spec.intermediate} units."
     return None

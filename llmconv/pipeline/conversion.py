@@ -43,7 +43,7 @@ class Attempt:
 
     def standing(self) -> tuple[int, float]:
         """Lower is better."""
-        kl = self.report.precision and self.report.precision.mean_kl
+        kl = self.report.precision.mean_kl if self.report.precision else None
         return ("pass", "warn", "fail").index(self.report.verdict), inf if kl is None else kl
 
 

@@ -113,7 +113,7 @@ def _recheck_foreign(
     if (folder / NON_TP).exists() or not (folder / CONFIG).exists():
         raise InputError(
             "no-manifest",
-            f"{folder} has no {MANIFEST}, and is no checkpoint for the Neuron library. Check the path, or convert again.",
+            f"{folder} has no {MANIFEST}, and is no Neuron checkpoint. Check the path, or convert again.",
         )
     if model is None or recording:
         advice = "there is nothing to record in: leave out --record" if recording else "give its model with --source"
@@ -156,7 +156,7 @@ def _recheck_foreign(
 
 
 def _stored_rounding(files: NeuronFiles) -> Rounding:
-    """A folder may hold tables and norms in any dtype, and for f32 its matrices too. Such a cast is its owner's choice."""
+    """Tables and norms may be stored in any dtype, and for f32 the matrices too. Such a cast is the owner's choice."""
     stored: dict[bool, set[torch.dtype]] = {True: set(), False: set()}
     for key, tensor in files.index(None).items():
         if key in files.expected and files.expected[key].role != "head.weight":

@@ -15,6 +15,12 @@ COMPILED_NOT_RUN = Finding(
     severity="warning",
     message="No device has run the compiled graphs. On the instance, run `llmconv validate --check device --record`.",
 )
+NEOX_SCORES = Finding(
+    code="neox-scores",
+    severity="info",
+    message="Written as GPT-NeoX, GPT-J has its attention scores computed at --amp, and not in f32. If they are the "
+    "cause, the ways out are --amp bf16 and --keep-architecture.",
+)
 STRICT = Finding(code="strict", severity="error", message="--strict makes any warning a failure.")
 
 
@@ -28,6 +34,9 @@ def conclude(checks: Report | None, source: Source, plan: Plan) -> Report:
         findings += _tokenizer_findings(source)
     if any(run.level == "device" for run in report.runs) and verdict_of(findings) != "fail":
         findings = [finding for finding in findings if finding not in (GPTJ_MASK, COMPILED_NOT_RUN)]
+    numeric = any(f.severity == "error" and f.check in ("half-arithmetic", "precision") for f in findings)
+    if numeric and any(rewrite.name == "gptj-as-neox" for rewrite in plan.rewrites):
+        findings.append(NEOX_SCORES)
     places = [finding.place for finding in findings if finding.severity == "error" and finding.place]
     return report.model_copy(
         update={

@@ -89,8 +89,8 @@ def _drop_buffers(checkpoint: Checkpoint, policy: Policy, spec: Spec, keys: dict
         del keys[key]
     for index, window in enumerate(spec.windows):
         for name in policy.buffers:
-            key = keys.pop(policy.layer_prefix(index) + name, None)
-            if key is None or len(shape := checkpoint.tensors[key].shape) != 4 or 0 in shape:
+            key = keys.pop(policy.layer_prefix(index) + name, "")
+            if not key or len(shape := checkpoint.tensors[key].shape) != 4 or 0 in shape:
                 continue
             # A wider mask proves nothing: gpt-neo-125m stores plain causal masks on its local layers.
             seen = int((checkpoint.tensors[key].read()[0, 0, -1] != 0).sum())
@@ -115,6 +115,8 @@ def _check_names(checkpoint: Checkpoint, spec: Spec, expected: dict[str, Entry],
                 f"config.json ties the head to the embedding, but {keys[head]} and {keys[embed]} differ. "
                 "Set tie_word_embeddings to false if the head was trained apart, or else remove the stale one.",
             )
+        if checkpoint.tensors[keys[head]].dtype == checkpoint.tensors[keys[embed]].dtype:
+            keys[head] = keys[embed]
     missing = [key for key in expected if key not in keys]
     unknown = [stored for key, stored in keys.items() if key not in expected]
     if missing == [head] and not unknown:

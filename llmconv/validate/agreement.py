@@ -48,12 +48,11 @@ class _Row:
     drift: Tensor  # of the runtime's second run from its first
 
     def bands(self) -> Iterator[Tensor]:
-        """Masks over the slots. Decoding starts a band of its own, and a short one joins its neighbour."""
+        """Indices of the slots. Decoding starts a band of its own, and a short one joins its neighbour."""
         decoded = self.slots >= self.prompt_length
         apart = min(decoded.sum(), (~decoded).sum()) >= LEAST_BAND
         for part in (~decoded, decoded) if apart else (torch.ones_like(decoded),):
-            for indices in part.nonzero().flatten().tensor_split(max(1, int(part.sum()) // BAND)):
-                yield indices
+            yield from part.nonzero().flatten().tensor_split(max(1, int(part.sum()) // BAND))
 
 
 def check_agreement(
@@ -84,8 +83,8 @@ def check_agreement(
         phase = "decoding" if slots[-1] >= row.prompt_length else "prompt"
         message = (
             f"The logits of {runner} part from the emulator's in {len(failing)} of {len(ratios)} bands. The first is "
-            f"{row.name}, positions {int(slots[0])} to {int(slots[-1])} ({phase}), at {figure(finite(ratio))} times its "
-            "limit. The files hold the source's weights, so the fault is in the runtime: check its version."
+            f"{row.name}, positions {int(slots[0])} to {int(slots[-1])} ({phase}), at {figure(finite(ratio))} times "
+            "its limit. The files hold the source's weights, so the fault is in the runtime: check its version."
         )
         findings.append(finding("runtime-disagrees", "error", "agreement", message))
     if drifting := [row for row in rows if not row.drift.max() <= typical]:

@@ -50,8 +50,7 @@ def key_means(subject: Subject) -> list[list[float]]:
     with progress.step("Calibrating a repair", emulator.spec.layers) as advance:
         for index in range(emulator.spec.layers):
             keys = run_layer(emulator, emulator.load_layer(index), index, probe, hidden, Arithmetic(torch.float32)).keys
-            # Any offset is exact. A coarse one is less likely to depend on the order of a machine's sums.
-            means.append((keys[0].mean(0).bfloat16().float() * still_channels(emulator.spec)).tolist())
+            means.append((keys[0].mean(0) * still_channels(emulator.spec)).tolist())
             with reference.loaded(index):
                 hidden = reference.layer(index, hidden, probe.mask).output
             advance(1)

@@ -6,15 +6,14 @@ from llmconv.release.wording import figure
 from llmconv.runtimes.attention import ScoreRange
 from llmconv.runtimes.emulator import Emulator
 from llmconv.validate.logic import StageComparison
+from llmconv.validate.measures import finite
 
 MOST_LISTED = 8
 
 
 def describe(stage: StageComparison, emulator: Emulator) -> str:
-    size = f"The worst token's error is {figure(stage.error if stage.error < float('inf') else None)}"
-    parts = [
-        f"{_capital(str(stage.place))} differs from the source's in f32. {size}, against a limit of {figure(stage.threshold)}."
-    ]
+    error, limit = figure(finite(stage.error)), figure(finite(stage.threshold))
+    parts = [f"In f32, {stage.place} differs from the source's: the worst token's error is {error}, against {limit}."]
     if stage.head_errors is not None:
         parts.append(_heads(stage, emulator))
     if stage.place.stage == "embedding":
@@ -75,7 +74,3 @@ def score_hazard(scores: ScoreRange, emulator: Emulator) -> str:
 
 def _listed(numbers: list[int]) -> str:
     return ", ".join(map(str, numbers[:MOST_LISTED])) + (" and others" if len(numbers) > MOST_LISTED else "")
-
-
-def _capital(text: str) -> str:
-    return text[0].upper() + text[1:]

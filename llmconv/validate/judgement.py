@@ -55,21 +55,17 @@ def judge_precision(precision: Precision, options: Options, runner: str, place: 
         return []
     failed = kl > options.max_kl
     limit = f"the budget of {figure(options.max_kl)}" if failed else figure(WARN_KL)
-    message = f"In {options.dtype}, {runner} has a mean KL of {figure(kl)} from the source, above {limit}. {_way_out(options, False)}"
-    return [
-        finding(
-            "precision-lost" if failed else "precision-low",
-            "error" if failed else "warning",
-            "precision",
-            message.strip(),
-        )
-    ]
+    message = f"In {options.dtype}, {runner} has a mean KL of {figure(kl)} from the source, above {limit}. "
+    message = (message + _way_out(options, False)).strip()
+    if failed:
+        return [finding("precision-lost", "error", "precision", message)]
+    return [finding("precision-low", "warning", "precision", message)]
 
 
 def _way_out(options: Options, overflow: bool) -> str:
     flag = "--amp" if options.target == "neuron" else "--dtype"
-    wider = {"f16": "bf16, which has the range," if overflow else "f32", "bf16": "f16 or f32"}.get(options.dtype)
-    return f"If no other finding explains it, try {flag} {wider.rstrip(',')}." if wider else ""
+    wider = {"f16": "bf16" if overflow else "f32", "bf16": "f16 or f32"}.get(options.dtype)
+    return f"If no other finding explains it, try {flag} {wider}." if wider else ""
 
 
 def _few(findings: list[Finding], what: str) -> list[Finding]:
@@ -116,8 +112,8 @@ def _half_arithmetic(measures: Measures, emulator: Emulator) -> Iterator[Finding
             yield finding("f16-overflow", "error", "half-arithmetic", message, place)
         elif layer.half_ratio is not None and not layer.half_ratio <= HALF_RATIO_LIMIT and not wrong:
             message = (
-                f"In {options.dtype}, layer {index}'s median error is {figure(finite(layer.half_ratio))} times the source "
-                f"layer's own, and the limit is {HALF_RATIO_LIMIT:g}. Its {values}. {_way_out(options, False)}"
+                f"In {options.dtype}, layer {index}'s median error is {figure(finite(layer.half_ratio))} times the "
+                f"source layer's own, and the limit is {HALF_RATIO_LIMIT:g}. Its {values}. {_way_out(options, False)}"
             )
             yield finding("half-error", "error", "half-arithmetic", message, place)
 

@@ -48,7 +48,7 @@ def choose_level(
     speed = OPERATIONS_PER_SECOND[device.type] * (torch.get_num_threads() if device.type == "cpu" else 1)
     # The source and the emulator must then take the long probes through every layer.
     own_seconds = 4 * spec.parameters() * sum(run.ids.shape[1] for run in runs) / speed
-    findings = []
+    findings: list[Finding] = []
     for level in levels:
         reason = runtime.obstacle(level, spec, options)
         if reason is None:

@@ -1,4 +1,4 @@
-"""Check 2: in f32, and from the source's own input, no token's error at a stage may stand out from that stage's noise."""
+"""Check 2: in f32, and from the source's own input, no token's error may stand out from its stage's noise."""
 
 from dataclasses import dataclass, field
 
@@ -11,12 +11,6 @@ from llmconv.validate.probes import Probe
 
 LEAST_THRESHOLD = 3e-5
 NOISE_MULTIPLE = 20.0
-
-
-def jittered(values: Tensor) -> Tensor:
-    """Moved by about one f32 rounding. What that does to a stage's output is the stage's noise."""
-    noise = torch.randn(values.shape, generator=torch.Generator().manual_seed(0))
-    return values * (1 + 2**-23 * noise.to(values.device))
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from llmconv.errors import InputError
 
@@ -34,7 +35,7 @@ def read_prompts(path: Path) -> list[str]:
     for number, line in lines:
         try:
             value = json.loads(line)
-            prompt = value.get("prompt", value.get("text")) if isinstance(value, dict) else value
+            prompt: Any = value.get("prompt", value.get("text")) if isinstance(value, dict) else value
             prompts.append(prompt.encode().decode())  # only a string passes, and no half of a surrogate pair
         except (ValueError, AttributeError, RecursionError) as error:
             raise bad(f'line {number} must be a JSON string, or an object with a "prompt" or "text".') from error

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, DynamicCache
 
 from llmconv.source.checkpoint import Checkpoint
-from llmconv.validate.half_mode import HalfMode
+from llmconv.validate.modes import HalfMode, ScoreJitter
 from llmconv.validate.rounding import EXACT, Rounding, Substitution
 
 CHUNK = 512  # tokens in a call; longer rows go through the KV cache, so memory stays linear in their length
@@ -110,12 +110,12 @@ class Reference:
         hidden: Tensor,
         mask: Tensor,
         substitution: Substitution = EXACT,
-        half: HalfMode | None = None,
+        mode: HalfMode | ScoreJitter | None = None,
         attention: Tensor | None = None,
     ) -> Passage:
         """Run a loaded layer. Where `attention` is given, the rest of the layer goes on from it."""
         layer, pads = self.layers[index], (~mask).sum(1).tolist()
-        hidden = _rolled(hidden, pads, -1).to(half.dtype if half else torch.float32)
+        hidden = _rolled(hidden, pads, -1).to(mode.dtype if mode else torch.float32)
         given = None if attention is None else iter(_rolled(attention, pads, -1).split(CHUNK, 1))
         attend = next(child for child in layer.children() if type(child).__name__.endswith("Attention"))
         projection = [module for module in attend.modules() if hasattr(module, "weight")][-1]
@@ -142,7 +142,7 @@ class Reference:
             for number, chunk in enumerate(chunks):
                 rows, tokens = chunk.shape[:2]
                 positions = torch.arange(tokens, device=self.device).expand(rows, -1) + number * CHUNK
-                with half or nullcontext(), suppress(_Reached):
+                with mode or nullcontext(), suppress(_Reached):
                     self._forward(self.model.base_model, self._blank(chunk), positions, cache)
                 if cache is not None and index:  # the model asks the first layer's cache how far it has come
                     cache.update(chunk[:, None, :, :1], chunk[:, None, :, :1], 0)

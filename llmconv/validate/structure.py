@@ -12,7 +12,7 @@ from torch import Tensor
 from llmconv import progress
 from llmconv.convert.plan import Output
 from llmconv.dtypes import short_name
-from llmconv.report import Finding, Place
+from llmconv.report import Finding, Place, Severity
 from llmconv.runtimes.deepspeed.files import STOCK_JSON
 from llmconv.runtimes.files import ArtifactFiles, Name, artifact_faults
 from llmconv.runtimes.neuron.files import SAFETENSORS_INDEX, SPLIT, NeuronFiles
@@ -63,7 +63,7 @@ def _loader_faults(subject: Subject, files: ArtifactFiles) -> Iterator[Finding]:
         written = SPLIT if files.options.format == "split" else SAFETENSORS_INDEX
         if written in others and (files.folder / written).is_dir() == (written == SPLIT):
             message = f"The library loads {used}, and never looks at {written} beside it. Remove the stale one."
-            severity = "warning" if subject.foreign else "error"
+            severity: Severity = "warning" if subject.foreign else "error"
             yield Finding(code="shadowed-checkpoint", severity=severity, message=message, check="structure")
         return
     path, planned = files.folder / STOCK_JSON, subject.plan.documents.get(STOCK_JSON)
@@ -112,7 +112,7 @@ def _likely_cause(found: Tensor, expected: Tensor) -> str | None:
     if found.dim() == 2 and torch.equal(found, expected.T):
         return "it is transposed"
     if _bits(found).numpy().sum(dtype="int64") == _bits(expected).numpy().sum(dtype="int64") and differs.sum() > 2:
-        return f"it holds the right values in another order, as when heads or Q, K and V are mixed up ({_extent(found, expected)})"
+        return f"it holds the right values in another order, as when heads are mixed up ({_extent(found, expected)})"
     sample, wanted = found[differs][:4096].float(), expected[differs][:4096].float()
     factor = float(sample @ wanted / (wanted @ wanted))
     if len(sample) > 4 and (sample - factor * wanted).norm() < 0.01 * (sample - wanted).norm():

@@ -18,9 +18,9 @@ from llmconv.report import Place, Precision
 from llmconv.runtimes.arithmetic import Arithmetic
 from llmconv.runtimes.attention import ScoreRange, Step
 from llmconv.runtimes.emulator import Emulator, LayerState, Trace
-from llmconv.validate.half_mode import HalfMode
-from llmconv.validate.logic import StageComparison, jittered
+from llmconv.validate.logic import StageComparison
 from llmconv.validate.measures import Divergence, centred, logit_error, relative_error
+from llmconv.validate.modes import HalfMode, ScoreJitter, jittered
 from llmconv.validate.probes import Probe
 from llmconv.validate.reference import Passage, Reference
 from llmconv.validate.rounding import Rounding, Substitution
@@ -214,13 +214,13 @@ class Sweep:
         hidden = stream.source
         passage = passage or run(hidden)
         moved_input, moved_attention = jittered(hidden), jittered(passage.attention)
-        moved = run(moved_input, attention=moved_attention)
+        moved = run(moved_input, mode=ScoreJitter(), attention=moved_attention)
         update = passage.output - hidden - passage.attention
         mlp_noise = relative_error(moved.output - moved_input - moved_attention, update)
 
         half_errors, dtype = None, self.emulator.arithmetic().dtype
         for half_scores in dict.fromkeys([self.emulator.half_scores, False]) if dtype != torch.float32 else ():
-            half_errors = _half_errors(run(hidden, half=HalfMode(dtype, half_scores)).output, hidden, passage, dtype)
+            half_errors = _half_errors(run(hidden, mode=HalfMode(dtype, half_scores)).output, hidden, passage, dtype)
             if half_errors[stream.probe.mask].isfinite().all():
                 break
         attention_noise = relative_error(moved.attention, passage.attention)

@@ -133,7 +133,7 @@ def _not_checked(
     if any(p.name.startswith("prompt ") and p.ids.shape[1] == options.max_length for p in probes):
         yield f"Anything in your prompts past {options.max_length} tokens."
     if blunt := [stage for stage in measures.stages() if stage.threshold > BLUNT_THRESHOLD]:
-        yield f"Small logic faults in {blunt[0].place}, where the source's own f32 noise is large. Tensors and settings were compared exactly."
+        yield f"Small logic faults in {blunt[0].place}, where the source's own f32 noise is large."
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Runs transformers' code in half precision, with its matrix products done in f32 and rounded."""
+"""Ways of running transformers' own code that show how much rounding alone moves its results."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,8 +12,32 @@ _STORED = {F.linear, torch.addmm, F.layer_norm}
 _ATTENTION = {torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.bmm, torch.baddbmm, Tensor.baddbmm}
 
 
+def jittered(values: Tensor, size: float = 2**-23) -> Tensor:
+    """Moved by about one f32 rounding."""
+    noise = torch.randn(values.shape, generator=torch.Generator().manual_seed(0))
+    return values * (1 + size * noise.to(values.device))
+
+
+class ScoreJitter(TorchFunctionMode):
+    """Rounds the attention scores afresh.
+
+    Where the keys share a large offset, a jittered input moves a score by less than its last bit, and so would hide
+    the rounding error that is already in it.
+    """
+
+    dtype = torch.float32
+
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if func is F.softmax:
+            args = (jittered(args[0], 2**-24), *args[1:])
+        return func(*args, **kwargs or {})
+
+
 class HalfMode(TorchFunctionMode):
-    """Weights stay f32 tensors that hold half values. Scores are rounded once, scaled, and only with `half_scores`."""
+    """Half precision, with matrix products done in f32 and rounded.
+
+    Weights stay f32 tensors that hold half values. Scores are rounded once, scaled, and only with `half_scores`.
+    """
 
     def __init__(self, dtype: torch.dtype, half_scores: bool) -> None:
         super().__init__()

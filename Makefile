@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+MODEL ?= distilbert/distilgpt2
+
+.PHONY: demo test lint
+
+demo: .venv/installed
+	$(BIN)/llmconv neuron $(MODEL) --tp 4 --amp f16 -o demo/neuron
+	$(BIN)/llmconv deepspeed $(MODEL) --mp 2 --dtype f16 -o demo/deepspeed
+	$(BIN)/llmconv generate demo/deepspeed --prompt "The best thing about the sea is" --max-new-tokens 20
+
+test: .venv/installed-dev
+	$(BIN)/pytest -n auto --dist worksteal $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --upgrade pip
+	$(BIN)/pip install --quiet -c constraints.txt -e .
+	touch $@
+
+# DeepSpeed builds its kernels on first use, so installing it needs no GPU.
+.venv/installed-dev: .venv/installed
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev,deepspeed]"
+	touch $@

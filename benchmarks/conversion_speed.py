@@ -1,0 +1,99 @@
+"""Time and peak memory of each command, beside a plain copy in the same run. Needs about 30 GB of disk.
+
+python -m benchmarks.conversion_speed WORK_FOLDER [--format bin] [--only copy neuron-none ...]
+
+Checkpoints are written into the folder if they are not there yet, and are kept.
+"""
+
+import argparse
+import multiprocessing
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+LLMCONV = str(Path(sys.executable).with_name("llmconv"))
+NEURON, DEEPSPEED = ["neuron", "--tp", "8", "--amp", "f16"], ["deepspeed", "--mp", "2"]
+FULL, TENTH = 28, 3  # layers
+
+
+def measure(command, cold=None):
+    """Seconds, peak resident gigabytes and CPU seconds. `cold` is a folder to drop from the page cache first."""
+    os.sync()
+    for path in cold.iterdir() if cold else []:
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    started = time.perf_counter()
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"Failed: {' '.join(map(str, command))}")
+    return time.perf_counter() - started, usage.ru_maxrss * 1024 / 1e9, usage.ru_utime + usage.ru_stime
+
+
+def write_checkpoint(*arguments):
+    from benchmarks import wide_checkpoint
+
+    wide_checkpoint.write(*arguments)
+
+
+def checkpoint(work, layers, kind):
+    """Written by another process: a child's peak memory would start from this one's."""
+    folder = work / f"gptj-{layers}-{kind}"
+    if not (folder / "config.json").exists():
+        writer = multiprocessing.Process(target=write_checkpoint, args=(folder, layers, kind))
+        writer.start()
+        writer.join()
+    return folder
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--format", choices=["safetensors", "bin"], default="safetensors")
+    parser.add_argument("--only", nargs="+", help="the rows to run, in this order")
+    arguments = parser.parse_args()
+    output = arguments.work / "output"
+
+    def converting(layers, *flags):
+        source = checkpoint(arguments.work, layers, arguments.format)
+        return measure([LLMCONV, flags[0], source, *flags[1:], "-o", output], source)
+
+    def copying():
+        source = checkpoint(arguments.work, FULL, arguments.format)
+        return measure(["sh", "-c", 'cp -r --reflink=never "$0" "$1" && sync', source, output], source)
+
+    def small():
+        command = [LLMCONV, "neuron", "distilbert/distilgpt2", "--tp", "4", "--amp", "f16", "-o", output]
+        measure([*command, "--dry-run"])  # downloads it
+        return measure(command)
+
+    def verifying():
+        fixture = Path(__file__).parent.parent / "tests/fixtures/format-1/neuron"
+        return measure([LLMCONV, "verify", fixture])
+
+    rows = {
+        "copy": copying,
+        "neuron-none": lambda: converting(FULL, *NEURON, "--check", "none"),
+        "deepspeed-none": lambda: converting(FULL, *DEEPSPEED, "--check", "none"),
+        "neuron": lambda: converting(FULL, *NEURON),
+        "deepspeed": lambda: converting(FULL, *DEEPSPEED),
+        "neuron-tenth": lambda: converting(TENTH, *NEURON),
+        "deepspeed-tenth": lambda: converting(TENTH, *DEEPSPEED),
+        "distilgpt2": small,
+        "help": lambda: measure([LLMCONV, "--help"]),
+        "verify": verifying,
+    }
+    copy = None
+    for name in arguments.only or rows:
+        seconds, gigabytes, cpu = rows[name]()
+        shutil.rmtree(output, ignore_errors=True)
+        copy = seconds if name == "copy" else copy
+        ratio = f"  {seconds / copy:.2f} x the copy" if copy and name.endswith("none") else ""
+        print(f"{name:16} {seconds:7.2f} s  {cpu:7.2f} s of CPU  {gigabytes:5.2f} GB{ratio}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,60 @@
+"""Converts and runs models in the same words for both targets."""
+
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM
+
+import llmconv
+from llmconv.runtimes.emulation import EmulatorEngine
+
+GOLDEN = Path(__file__).parent / "golden"
+
+
+def attempt(source, output, target, degree=1, dtype=None, length=None, check="emulator", **options):
+    try:
+        if target == "neuron":
+            return llmconv.to_neuron(source, output, tp=degree, amp=dtype, n_positions=length, check=check, **options)
+        return llmconv.to_deepspeed(source, output, mp=degree, dtype=dtype, max_tokens=length, check=check, **options)
+    except llmconv.ArtifactError as error:
+        return error.report
+
+
+def codes(report, severity=None):
+    return {finding.code for finding in report.findings if severity in (None, finding.severity)}
+
+
+def messages(report):
+    return " ".join(finding.message for finding in report.findings)
+
+
+def engine_of(report):
+    return EmulatorEngine(Path(report.artifact), report.options)
+
+
+def teacher_forced(engine, ids, mask, prompt_length):
+    """Logits at every position: the prompt in one call, then one token at a time."""
+    engine.start()
+    steps = [slice(0, prompt_length), *(slice(t, t + 1) for t in range(prompt_length, ids.shape[1]))]
+    return torch.cat([engine.step(ids[:, step], mask[:, : step.stop]) for step in steps], 1)
+
+
+@torch.no_grad()
+def rows_alone(source, ids, mask):
+    """transformers' f32 logits, each row by itself and without its padding."""
+    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32, attn_implementation="eager")
+    logits = torch.zeros(*ids.shape, model.config.vocab_size)
+    for row, real in enumerate(mask.bool()):
+        logits[row, real] = model(ids[row, real][None]).logits[0]
+    return logits
+
+
+def random_rows(length, pads=(0,), vocab=67, seed=0):
+    ids = torch.randint(3, vocab, (len(pads), length), generator=torch.Generator().manual_seed(seed))
+    return ids, (torch.arange(length) >= torch.tensor(pads)[:, None]).long()
+
+
+def distance(found, expected, mask):
+    """The relative L2 distance of centred logits on real tokens."""
+    found, expected = (logits[mask.bool()] - logits[mask.bool()].mean(-1, keepdim=True) for logits in (found, expected))
+    return float((found - expected).norm() / expected.norm())

@@ -1,0 +1,273 @@
+"""The catalogue of planted faults. Each edits an artifact of degree 2 or more, in the given layer if it has one.
+
+Where it would not change the model's function, a fault leaves the files alone.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from safetensors.torch import save_file
+
+
+@dataclass(frozen=True)
+class Fault:
+    name: str
+    plant: Callable
+    place: str  # "layer": the one given; "embedding" or "head"; "first": the first that a setting affects
+    reached: bool  # whether the probes must show it too, without the exact comparison of tensors and settings
+
+
+CATALOGUE = []
+
+
+def fault(place="layer", reached=True):
+    def register(plant):
+        CATALOGUE.append(Fault(plant.__name__.replace("_", " "), plant, place, reached))
+        return plant
+
+    return register
+
+
+def zero(views):
+    for view in views:
+        view.zero_()
+
+
+def swap(first, second):
+    held = first.clone()
+    first.copy_(second)
+    second.copy_(held)
+
+
+def scatter(views, whole):
+    for view, part in zip(views, whole.chunk(len(views)), strict=True):
+        view.copy_(part)
+
+
+def configure(editor, **changes):
+    """Applies each function to its key, where the config has it."""
+    for key, change in changes.items():
+        if editor.config.get(key):
+            editor.config[key] = change(editor.config[key])
+
+
+@fault()
+def q_bias_dropped(editor, layer):
+    zero(editor.views(layer, "q.bias"))
+
+
+@fault()
+def v_bias_dropped(editor, layer):
+    zero(editor.views(layer, "v.bias"))
+
+
+@fault()
+def output_bias_dropped(editor, layer):
+    zero(editor.views(layer, "o.bias"))
+
+
+@fault()
+def k_bias_dropped_under_rotary(editor, layer):
+    zero(editor.views(layer, "k.bias") if editor.spec.rotary else [])
+
+
+@fault()
+def row_parallel_bias_scaled_by_the_degree(editor, layer):
+    for view in editor.views(layer, "down.bias"):
+        view.mul_(editor.options.degree)
+
+
+@fault()
+def heads_swapped(editor, layer):
+    views = editor.views(layer, "v.weight")
+    swap(views[0][0], views[0][1] if len(views[0]) > 1 else views[1][0])
+
+
+@fault()
+def ranks_swapped(editor, layer):
+    for part in "qkv":
+        views = editor.views(layer, f"{part}.weight")
+        whole = torch.cat(views)
+        scatter(views, whole.roll(max(1, len(whole) // editor.options.degree), 0))
+
+
+@fault()
+def q_and_k_exchanged(editor, layer):
+    for q, k in zip(editor.views(layer, "q.weight"), editor.views(layer, "k.weight"), strict=True):
+        swap(q[: len(k)], k)
+
+
+@fault()
+def square_matrix_transposed(editor, layer):
+    views = [view.t() for view in editor.views(layer, "o.weight")]
+    scatter(views, torch.cat(views).t())
+
+
+@fault()
+def shard_zeroed(editor, layer):
+    view = editor.views(layer, "o.weight")[-1]
+    view[:, -(editor.spec.hidden // editor.options.degree) :] = 0
+
+
+@fault()
+def qkv_cut_as_one_block(editor, layer):
+    if editor.spec.kv_heads == editor.spec.heads:
+        views = [editor.views(layer, f"{part}.weight") for part in "qkv"]
+        per_head = torch.stack([torch.cat(part) for part in views], 1).flatten(0, 1)
+        for part, block in zip(views, per_head.chunk(3), strict=True):
+            scatter(part, block)
+
+
+@fault("first")
+def rotary_base_wrong(editor, layer):
+    configure(editor, rope_theta=lambda base: base * 10, rotary_emb_base=lambda base: base * 10)
+
+
+@fault("first")
+def rotary_width_wrong(editor, layer):
+    configure(editor, rotary_pct=lambda fraction: fraction * 2, rotary_dim=lambda dim: dim * 2)
+    if editor.neuron and editor.spec.norm == "rms":
+        editor.config["rotary_percentage"] = 0.5
+
+
+@fault()
+def rotary_pairing_wrong(editor, layer):
+    if rotary := editor.spec.rotary:
+        order = torch.arange(rotary.dim).view(2, -1).t().flatten()
+        for view in editor.views(layer, "q.weight") + editor.views(layer, "k.weight"):
+            view[:, : rotary.dim] = view[:, order]
+
+
+@fault()
+def attention_scale_wrong(editor, layer):
+    for view in editor.views(layer, "q.weight") + editor.views(layer, "q.bias"):
+        view.mul_(editor.spec.head_dim**-0.5)
+
+
+@fault("first")
+def local_layer_made_global(editor, layer):
+    configure(editor, sliding_window=lambda size: None)
+    if "attention_layers" in editor.config:
+        kinds = editor.config["attention_layers"]
+        kinds[kinds.index("local")] = "global"
+        editor.config["attention_types"] = [[kinds, 1]]
+
+
+@fault("first")
+def window_off_by_one(editor, layer):
+    configure(editor, sliding_window=lambda size: size + 1, window_size=lambda size: size + 1)
+
+
+@fault()
+def norm_from_another_layer(editor, layer):
+    for own, other in zip(
+        editor.views(layer, "attn_norm.weight"), editor.views(layer - 1, "attn_norm.weight"), strict=True
+    ):
+        own.copy_(other)
+
+
+@fault()
+def norm_wrong_on_one_rank(editor, layer):
+    if not editor.neuron:
+        editor.views(layer, "attn_norm.weight")[-1].fill_(1)
+
+
+@fault("first", reached=False)
+def epsilon_wrong(editor, layer):
+    names = ["rms_norm_eps"] if editor.neuron else ["rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon"]
+    configure(editor, **dict.fromkeys(names, lambda eps: eps / 10))
+
+
+@fault("first")
+def activation_wrong(editor, layer):
+    if editor.spec.wiring != "parallel-shared-norm" and not editor.spec.gated:
+        other = "gelu_new" if editor.spec.activation == "relu" else "relu"
+        if not editor.neuron or editor.config["model_type"] == "opt":  # the other classes never read it
+            configure(editor, activation_function=lambda name: other, hidden_act=lambda name: other)
+
+
+@fault()
+def layers_exchanged(editor, layer):
+    for own, other in zip(editor.whole_layer(layer), editor.whole_layer(layer + 1), strict=True):
+        swap(own, other)
+
+
+@fault()
+def weights_passed_through_bf16(editor, layer):
+    for view in editor.views(layer, "v.weight") + editor.views(layer, "o.weight"):
+        view.copy_(view.bfloat16())
+
+
+@fault("head")
+def head_missing(editor, layer):
+    if not (editor.neuron and editor.spec.tied):  # there the library takes the embedding, rightly
+        editor.remove(None, "head.weight")
+
+
+@fault("head")
+def head_stale(editor, layer):
+    (head,) = editor.views(None, "head.weight")
+    head.add_(0.05 * head.float().std() * torch.randn(head.shape, generator=torch.Generator().manual_seed(0)))
+
+
+@fault()
+def one_nan(editor, layer):
+    editor.views(layer, "o.weight")[-1][3, 5] = float("nan")
+
+
+@fault()
+def tensor_missing(editor, layer):
+    editor.remove(layer, "o.weight")
+
+
+@fault()
+def stale_safetensors_beside_the_split(editor, layer):
+    if editor.neuron:
+        stale = editor.state_dict()
+        stale[editor.keys[layer, "o.weight"]] *= 0.9
+        save_file(stale, editor.folder / "model.safetensors")
+
+
+@fault("embedding")
+def one_embedding_row_changed(editor, layer):
+    (table,) = editor.views(None, "embed.weight")
+    table[-2] = table[-3]
+
+
+@fault("embedding")
+def one_position_row_changed(editor, layer):
+    for table in editor.views(None, "positions.weight"):
+        last = editor.options.max_length - 1 + editor.spec.position_offset
+        table[last] = table[last - 1]
+
+
+@fault(reached=False)
+def one_dead_mlp_unit(editor, layer):
+    for view in editor.views(layer, "down.weight")[:1]:
+        view[:, 7] = 0
+
+
+@fault(reached=False)
+def last_expert_changed(editor, layer):
+    zero(editor.views(layer, f"expert{editor.spec.experts - 1}_up.weight") if editor.spec.experts else [])
+
+
+def placed(planted, report, editor, layer):
+    """Whether the report's first fault is where this one was planted."""
+    place = report.first_fault
+    if place is None:
+        return False
+    if planted.place in ("embedding", "head"):
+        return place.stage == planted.place
+    if planted.place == "first":
+        windows = [index for index, window in enumerate(editor.spec.windows) if window]
+        about_windows = planted.plant in (local_layer_made_global, window_off_by_one)
+        return (place.layer or 0) == (windows[0] if about_windows else 0)
+    return place.layer == layer
+
+
+def seen_by_probes(report):
+    """By running the artifact, and so without the exact comparisons."""
+    errors = [finding for finding in report.findings if finding.severity == "error"]
+    return any(finding.check != "structure" or finding.code == "missing-tensor" for finding in errors)

@@ -1,0 +1,157 @@
+"""Every planted fault must fail and be placed, and the report must say what it can about the cause."""
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import llmconv
+from tests import faults, tiny
+from tests.converting import attempt, codes, messages
+from tests.editing import Editor
+from tests.test_families import PAIRS
+
+LAYER = 1
+
+
+@pytest.fixture(scope="module")
+def artifact(tiny_source, tmp_path_factory):
+    made = {}
+
+    def get(target, family):
+        if (target, family) not in made:
+            length = 40 if (target, family) == ("neuron", "gpt_neo") else 64
+            output = tmp_path_factory.mktemp("artifact") / family
+            report = attempt(tiny_source(family, num_hidden_layers=3), output, target, 2, "f16", length)
+            assert report.verdict == "pass"
+            made[target, family] = output
+        return made[target, family]
+
+    return get
+
+
+def planted(artifact, copy, plant, layer=LAYER, mend_digests=True):
+    editor = Editor(artifact, copy)
+    plant(editor, layer)
+    assert editor.save(mend_digests)
+    return llmconv.check(editor.folder, check="emulator")
+
+
+@pytest.mark.parametrize(("target", "family"), PAIRS)
+def test_the_catalogue(target, family, artifact, tmp_path):
+    missed, count = [], 0
+    for number, fault in enumerate(faults.CATALOGUE):
+        editor = Editor(artifact(target, family), tmp_path / str(number))
+        fault.plant(editor, LAYER)
+        if editor.save():
+            count += 1
+            report = llmconv.check(editor.folder, check="emulator")
+            seen = faults.seen_by_probes(report) or not fault.reached
+            if not (report.verdict == "fail" and seen and faults.placed(fault, report, editor, LAYER)):
+                missed.append((fault.name, report.verdict, report.first_fault, messages(report)))
+    assert not missed
+    assert count >= 15
+
+
+@pytest.mark.parametrize("target", ["neuron", "deepspeed"])
+def test_an_edit_that_changes_nothing_still_passes(target, artifact, tmp_path):
+    editor = Editor(artifact(target, "gpt2"), tmp_path / "copy")
+    editor.whole_layer(LAYER)
+    assert not editor.save()
+    assert llmconv.check(editor.folder, check="emulator").verdict == "pass"
+
+
+@pytest.mark.parametrize("plant", [faults.local_layer_made_global, faults.window_off_by_one])
+@pytest.mark.parametrize("layer", range(4))
+def test_a_window_fault_is_found_in_any_layer(layer, plant, tiny_source, convert, tmp_path):
+    kinds = ["local" if index == layer else "global" for index in range(4)]
+    source = tiny_source("gpt_neo", num_hidden_layers=4, attention_types=[[kinds, 1]])
+    report = planted(convert(source, "deepspeed", 2, "f16", length=64).artifact, tmp_path / "copy", plant)
+    assert report.first_fault == llmconv.Place(stage="attention", layer=layer)
+    assert "only from position 40 on" in messages(report)
+
+
+def test_a_window_past_the_deep_probes_is_reached_by_the_long_one(tiny_source, convert, tmp_path):
+    source = tiny_source("gpt_neo", window_size=400, max_position_embeddings=512)
+    report = planted(convert(source, "deepspeed", 2, "f16").artifact, tmp_path / "copy", faults.window_off_by_one)
+    assert "only from position 400 on" in messages(report)
+
+
+@pytest.mark.parametrize("expert", range(4))
+def test_every_expert_is_covered_even_if_never_routed_to(expert, convert, tmp_path):
+    # With four equal router rows every token ties, and goes to the same one expert.
+    source = tiny.save(tmp_path / "source", "mixtral", num_experts_per_tok=1)
+    tensors = load_file(source / "model.safetensors")
+    tensors[f"model.layers.{LAYER}.block_sparse_moe.gate.weight"].zero_()
+    save_file(tensors, source / "model.safetensors")
+    output = convert(source, "neuron", 2, "f32", length=32, check="none").artifact
+    report = planted(
+        output, tmp_path / "copy", lambda e, layer: e.views(layer, f"expert{expert}_down.weight")[0].mul_(2)
+    )
+    assert report.first_fault == llmconv.Place(stage="mlp", layer=LAYER)
+    assert f"experts.{expert}.w2" in messages(report)
+
+
+@pytest.mark.parametrize(
+    ("target", "plant", "expected"),
+    [
+        ("deepspeed", faults.heads_swapped, ["head 0, 1, on rank 0", "in another order"]),
+        ("deepspeed", faults.shard_zeroed, ["attn_ow on rank 1", "all zeros", "in the output projection"]),
+        ("deepspeed", faults.ranks_swapped, ["holds what belongs in transformer.h.1.attention.attn_qkvw on rank 1"]),
+        ("deepspeed", faults.row_parallel_bias_scaled_by_the_degree, ["by a factor of 2", "layer 1's MLP"]),
+        ("neuron", faults.square_matrix_transposed, ["it is transposed"]),
+        ("neuron", faults.weights_passed_through_bf16, ["passed through bf16"]),
+        ("neuron", faults.one_nan, ["NaN"]),
+        ("neuron", faults.one_embedding_row_changed, ["in row 65", "token 65"]),
+        ("neuron", faults.layers_exchanged, ["holds what belongs in transformer.h.2."]),
+        ("neuron", faults.stale_safetensors_beside_the_split, ["loads model.safetensors", "Remove the stale one"]),
+    ],
+)
+def test_the_diagnosis_names_the_cause(target, plant, expected, artifact, tmp_path):
+    said = messages(planted(artifact(target, "gpt2"), tmp_path / "copy", plant))
+    assert [phrase for phrase in expected if phrase not in said] == [], said
+
+
+def test_a_changed_digest_is_its_own_finding_and_the_checks_still_run(artifact, tmp_path):
+    report = planted(artifact("neuron", "opt"), tmp_path / "copy", faults.v_bias_dropped, mend_digests=False)
+    assert {finding.check for finding in report.findings if finding.severity == "error"} >= {"digests", "logic"}
+    assert report.first_fault == llmconv.Place(stage="attention", layer=LAYER)
+
+
+def retyped(editor, layer):
+    tensors = editor._file(f"tp_01_{layer:02}.pt")
+    tensors |= {key: tensor.float() for key, tensor in tensors.items()}
+
+
+def reshaped(editor, layer):
+    tensors = editor._file(f"tp_01_{layer:02}.pt")
+    tensors |= {key: tensor.t().contiguous() for key, tensor in tensors.items()}
+
+
+def with_a_surplus_bias(editor, layer):
+    editor._file(f"tp_00_{layer:02}.pt")[f"transformer.h.{layer}.attention.attn_qkvb"] = torch.zeros(96).half()
+
+
+def with_a_second_copy(editor, layer):
+    editor._file("tp_00_00.pt").update(editor._file(f"tp_00_{layer:02}.pt"))
+
+
+def with_another_degree_for_the_stock_loader(editor, layer):
+    editor.documents["ds_inference_config.json"] = {"tp_size": 4}
+
+
+@pytest.mark.parametrize(
+    ("plant", "code"),
+    [
+        (retyped, "wrong-dtype"),
+        (reshaped, "wrong-shape"),
+        (with_a_surplus_bias, "unexpected-tensor"),
+        (with_a_second_copy, "duplicate-tensor"),
+        (with_another_degree_for_the_stock_loader, "stock-config-differs"),
+        (lambda editor, layer: editor.config.update(n_layer=2), "sizes-differ"),
+        (lambda editor, layer: editor.config.update(activation_function="relu"), "unloadable"),
+    ],
+)
+def test_structure_faults(plant, code, artifact, tmp_path):
+    report = planted(artifact("deepspeed", "gptj"), tmp_path / "copy", plant)
+    assert report.verdict == "fail"
+    assert code in codes(report, "error")
