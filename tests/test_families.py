@@ -87,7 +87,7 @@ def test_every_family_has_a_tiny_model():
 def test_conversion_passes_and_matches_transformers(target, family, degree, dtype, tiny_source, convert):
     source = tiny_source(family)
     extra = {"batch_size": 2} if target == "neuron" else {}
-    report = convert(source, target, degree, dtype, length=40 if family == "gpt_neo" and extra else 64, **extra)
+    report = convert(source, target, degree, dtype, length=tiny.length(target, family), **extra)
     assert report.verdict == "pass" or (dtype == "bf16" and codes(report, "warning") == {"precision-low"}), messages(
         report
     )
@@ -103,7 +103,7 @@ def test_a_setting_is_served_or_refused(family, settings, served, target, tiny_s
             convert(source, target, 2, "f16")
         assert not list(tmp_path.iterdir())
         return
-    report = convert(source, target, 2, "f16", length=40 if family == "gpt_neo" else 64)
+    report = convert(source, target, 2, "f16", length=tiny.length(target, family))
     assert report.verdict == "pass", messages(report)
     assert_matches_transformers(source, report, TOLERANCE["f16"] * (4 if "scale_attn_weights" in settings else 1))
 

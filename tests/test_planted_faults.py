@@ -19,7 +19,7 @@ def artifact(tiny_source, tmp_path_factory):
 
     def get(target, family):
         if (target, family) not in made:
-            length = 40 if (target, family) == ("neuron", "gpt_neo") else 64
+            length = tiny.length(target, family)
             output = tmp_path_factory.mktemp("artifact") / family
             report = attempt(tiny_source(family, num_hidden_layers=3), output, target, 2, "f16", length)
             assert report.verdict == "pass"

@@ -6,9 +6,17 @@ import zlib
 import torch
 import transformers
 
+from llmconv.runtimes.neuron.classes import CLASSES
+
 FAMILIES = ("gptj", "gpt2", "gpt_neo", "gpt_neox", "opt", "bloom", "llama", "mistral", "qwen2", "mixtral")
 NEURON_FAMILIES = tuple(family for family in FAMILIES if family != "qwen2")
 DEEPSPEED_FAMILIES = tuple(family for family in FAMILIES if family != "mixtral")
+WINDOW = 40
+
+
+def length(target, family, wanted=64):
+    """A length that the target takes. A family that borrows a Neuron class may have to stay inside its window."""
+    return WINDOW if target == "neuron" and family not in CLASSES else wanted
 
 
 def config(family, **overrides):
@@ -23,11 +31,14 @@ def config(family, **overrides):
     gated = {"intermediate_size": 3 * hidden, "num_key_value_heads": heads // 2 if heads % 2 == 0 else heads}
     settings |= {
         "gptj": {"rotary_dim": hidden // heads // 2},
-        "gpt_neo": {"attention_types": [[[("global", "local")[i % 2] for i in range(layers)], 1]], "window_size": 40},
+        "gpt_neo": {
+            "attention_types": [[[("global", "local")[i % 2] for i in range(layers)], 1]],
+            "window_size": WINDOW,
+        },
         "gpt_neox": {"intermediate_size": 4 * hidden, "rotary_pct": 0.5, "hidden_act": "gelu_new"},
         "opt": {"ffn_dim": 4 * hidden},
         "llama": gated,
-        "mistral": gated | {"sliding_window": 40},
+        "mistral": gated | {"sliding_window": WINDOW},
         "qwen2": gated,
         "mixtral": gated | {"num_local_experts": 4, "intermediate_size": hidden},
     }.get(family, {})

@@ -19,6 +19,13 @@ from llmconv.errors import LlmconvError, MachineError, machine_faults
 if TYPE_CHECKING:
     from llmconv.report import Report
 
+# Read when transformers and torch start, so only the command line can set them.
+ENVIRONMENT = {
+    "TRANSFORMERS_VERBOSITY": "error",
+    "THP_MEM_ALLOC_ENABLE": "1",  # huge pages: otherwise faulting in a new tensor costs more than filling it
+    "OMP_WAIT_POLICY": "PASSIVE",  # idle threads that spin starve the writer's, and any other job on the machine
+}
+
 
 class Interrupted(LlmconvError):
     exit_code = 130
@@ -37,7 +44,8 @@ class Program(click.Group):
             raise
 
     def main(self, args: Sequence[str] | None = None, *rest: Any, **options: Any) -> Any:
-        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+        for name, value in ENVIRONMENT.items():
+            os.environ.setdefault(name, value)
         return super().main(args, *rest, **options)
 
 

@@ -17,6 +17,19 @@ from llmconv.report import Finding, Place, Rewrite
 from llmconv.runtimes.files import Name
 from llmconv.source.tensors import all_finite
 
+STRIP = 128  # columns that are transposed at a time
+
+
+def _packed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    result = torch.empty(tensor.shape, dtype=dtype)
+    if tensor.dim() != 2 or tensor.stride(1) == 1:
+        return result.copy_(tensor)
+    # Rows a power of two apart fight over the same cache lines. Going through a padded strip is several times faster.
+    strip = torch.empty(STRIP, len(tensor) + 32, dtype=dtype)[:, : len(tensor)]
+    for source, target in zip(tensor.T.split(STRIP), result.split(STRIP, 1), strict=True):
+        target.copy_(strip[: len(source)].copy_(source).T)
+    return result
+
 
 @dataclass(frozen=True)
 class Output:
@@ -35,7 +48,7 @@ class Output:
         narrowed = self.value.computed or torch.finfo(tensor.dtype).max > torch.finfo(self.dtype).max
         whole = tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes
         if tensor.dtype != self.dtype or not whole:
-            tensor = torch.empty(tensor.shape, dtype=self.dtype).copy_(tensor)
+            tensor = _packed(tensor, self.dtype)
         if narrowed and not all_finite(tensor):
             raise UnsupportedError(
                 "cast-overflow",
