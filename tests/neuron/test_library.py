@@ -136,7 +136,7 @@ def test_compiling_shows_progress(fake_library, fake_sdk, folder, tmp_path):
         NeuronLibrary(PYTHON).compile(folder, options(compile=True), tmp_path / "log")
     finally:
         progress.display.reset(token)
-    assert (folder / "compiled/graph.neff").read_bytes() == b"NEFFgraph"
+    assert (folder / "compiled/graph.neff").read_bytes() == b"NEFF2.0\ngraph"
     assert steps == [1]
     assert not (tmp_path / "log").exists()
 

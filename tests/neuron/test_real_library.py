@@ -7,11 +7,13 @@ from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
+import tokenizers
 import torch
 import transformers
 
 import llmconv
 from llmconv.errors import ArtifactError, MachineError
+from llmconv.runtimes.completion import complete
 from llmconv.runtimes.interface import Run
 from llmconv.runtimes.neuron.connection import Connection
 from llmconv.runtimes.neuron.engine import LibraryEngine
@@ -195,6 +197,17 @@ def test_graphs_that_the_device_would_not_use_are_not_vouched_for(tmp_path, fake
     monkeypatch.setenv("NEURON_VOCAB_PAD_DIVISOR", "16")  # changes Llama's graphs, as another release would
     with pytest.raises(MachineError, match="another version"):
         NeuronLibrary().observe("device", tmp_path / "artifact", options, [RUN])
+
+
+@pytest.mark.parametrize("family", ["gpt_neox", "llama"])
+def test_generate_on_a_device_gives_the_sources_text(tmp_path, fake_device, family):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{token}": token for token in range(67)}, "w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path / "source")
+    convert(tmp_path, family, compile=True, check="none", n_positions=40)
+    expected = tiny.build(family).generate(torch.tensor([[5, 9, 30]]), max_new_tokens=8, do_sample=False)[0]
+    found = complete(tmp_path / "artifact", "w5 w9 w30", 8, "auto")
+    assert found == (" ".join(f"w{token}" for token in expected), "neuron")
 
 
 def test_the_interpreter_is_never_recorded_as_a_device(tmp_path, fake_sdk, chips):

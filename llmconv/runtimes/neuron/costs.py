@@ -26,7 +26,7 @@ def graph_bytes(spec: Spec, options: Options) -> int:
     table = 4 * spec.vocab * spec.hidden
     # While loading, the library holds a few copies of the head or of one layer, beside the embedding.
     loading = 3 * max(table, ranks // spec.layers)
-    prompt = min(_prompt_graph(spec, options, options.max_length), LONGEST_PROMPT)
+    prompt = _prompt_graph(spec, options, LONGEST_PROMPT)
     scores = 3 * 4 * options.batch_size * max(spec.heads, options.degree) * prompt**2
     return GIB // 2 + ranks + table + max(loading, scores)
 

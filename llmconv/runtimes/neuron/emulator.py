@@ -30,7 +30,6 @@ from llmconv.runtimes.neuron.recipe import recipe_for
 
 class NeuronEmulator(Emulator):
     files: NeuronFiles
-    half_logits = True
     # hlo.py's mask for GPT-J leaves only the first token visible. By default it is run as it was intended.
     gptj_mask_as_written = False
 

@@ -157,7 +157,8 @@ class NeuronLibrary:
         return details
 
     def _load_on_device(self, worker: Connection, recipe: Recipe, location: str) -> dict[str, str]:
-        loaded = worker.ask("load", COMPILE_PATIENCE, code=recipe.lines(location), compiled=recipe.compiled)
+        graphs = f"{location}/{COMPILED}" if recipe.compiled else None
+        loaded = worker.ask("load", COMPILE_PATIENCE, code=recipe.lines(location), graphs=graphs)
         if loaded.get("native") is not True:
             raise MachineError(
                 "not-a-device",

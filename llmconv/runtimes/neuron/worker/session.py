@@ -15,7 +15,10 @@ from . import standins
 from .driver import Driver
 from .faults import Inconclusive
 
-CACHE_VARIABLE = "NEURON_COMPILE_CACHE_URL"
+STALE_GRAPHS = (
+    "the artifact's compiled graphs were made with another version of the library or the compiler, or with other "
+    "NEURON_CC_FLAGS. Use the same here, or convert again with --compile on this machine."
+)
 
 
 class Session:
@@ -39,33 +42,34 @@ class Session:
         self.model = _execute(code)
         self.driver.idle = False
 
-    def load(self, code: str, compiled: bool) -> dict[str, Any]:
-        """Load onto Neuron cores. `native` says whether the runtime underneath is compiled code, as AWS's is."""
+    def load(self, code: str, graphs: str | None) -> dict[str, Any]:
+        """Load onto Neuron cores. `graphs` is the artifact's folder of compiled graphs, if it has one.
+
+        `native` in the result says whether the runtime underneath is registered with torch, as AWS's is.
+        """
+
+        def check(graph: bytes) -> None:
+            """On a miss in the cache the library compiles anew, and the artifact's own graphs would go untried."""
+            if graphs and not any(path.read_bytes() == graph for path in Path(graphs).rglob("*.neff")):
+                raise Inconclusive(STALE_GRAPHS)
+            self.advance(0)
+
         _import_library()
-        stale = Inconclusive(
-            "the artifact's compiled graphs were made with another version of the library or the compiler, or with "
-            "other NEURON_CC_FLAGS. Use the same here, or convert again with --compile on this machine."
-        )
-        self._watch_compiler()
-        started = Path("started")
-        started.touch()
+        _watch_compiler(check)
         try:
             self.model = _execute(code)
         except FileNotFoundError as error:
-            raise stale if compiled and "NEFF" in str(error) else error from None
-        if compiled and not hasattr(self.model, "save"):
-            # The copy of the artifact's cache keeps its files' times, so a newer graph was a miss.
-            graphs = Path(os.environ[CACHE_VARIABLE]).rglob("*.neff")
-            if any(graph.stat().st_mtime_ns >= started.stat().st_mtime_ns for graph in graphs):
-                raise stale
+            if graphs and "NEFF" in str(error):
+                raise Inconclusive(STALE_GRAPHS) from error
+            raise
         native = isinstance(torch.ops.neuron._parallel_run_neuron, torch._ops.OpOverloadPacket)
         return {"native": native and not self.interpreted}
 
     def compile(self, code: str, graphs: str, saves: bool) -> None:
         if not saves:
-            os.environ[CACHE_VARIABLE] = graphs
+            os.environ["NEURON_COMPILE_CACHE_URL"] = graphs
         _import_library()
-        self._watch_compiler()
+        _watch_compiler(lambda graph: self.advance(1))
         model = _execute(code)
         if saves:
             model.cpu_compile()
@@ -85,17 +89,18 @@ class Session:
             logits = self.model(inputs["ids"], cache_ids, inputs["pads"])
         save_file({"logits": logits.float().contiguous()}, path)
 
-    def _watch_compiler(self) -> None:
-        """Report each graph as it is compiled. The library compiles in forked children, which inherit this."""
-        compiler: Any = sys.modules["transformers_neuronx.compiler"]
-        compile_graph = compiler.compile_hlo_module
 
-        def watched(*arguments: Any, **keywords: Any) -> bytes:
-            graph = compile_graph(*arguments, **keywords)
-            self.advance(1)
-            return graph
+def _watch_compiler(notice: Callable[[bytes], None]) -> None:
+    """Pass on each graph that the compiler gives. The library compiles in forked children, which inherit this."""
+    compiler: Any = sys.modules["transformers_neuronx.compiler"]
+    compile_graph = compiler.compile_hlo_module
 
-        compiler.compile_hlo_module = watched
+    def watched(*arguments: Any, **keywords: Any) -> bytes:
+        graph = compile_graph(*arguments, **keywords)
+        notice(graph)
+        return graph
+
+    compiler.compile_hlo_module = watched
 
 
 def _import_library() -> None:

@@ -6,9 +6,8 @@ from pathlib import Path
 
 def neuron_xla_compile(graph, flags, cache_key, **settings):
     cache = Path(os.environ.get("NEURON_COMPILE_CACHE_URL", "default-cache"))
-    entry = (
-        cache / f"neuronxcc-{os.environ.get('FAKE_COMPILER_VERSION', '2.0')}" / f"MODULE_{cache_key}+0" / "model.neff"
-    )
+    version = os.environ.get("FAKE_COMPILER_VERSION", "2.0")
+    entry = cache / f"neuronxcc-{version}" / f"MODULE_{cache_key}+0" / "model.neff"
     if not entry.exists():
         print("Compiling with", flags)
         if "FAKE_COMPILER_FAILS" in os.environ:
@@ -17,5 +16,5 @@ def neuron_xla_compile(graph, flags, cache_key, **settings):
         with open(os.environ["FAKE_COMPILER_CALLS"], "a") as calls:
             print(cache_key, file=calls)
         entry.parent.mkdir(parents=True)
-        entry.write_bytes(b"NEFF" + graph)
+        entry.write_bytes(f"NEFF{version}\n".encode() + graph)
     return entry.read_bytes()

@@ -15,7 +15,7 @@ class Driver(driver.Driver):
     def load(self, data, degree, *cores):
         if not data.startswith(b"NEFF"):
             raise RuntimeError("Invalid NEFF")
-        return super().load(data[4:], degree)
+        return super().load(data.partition(b"\n")[2], degree)
 
 
 sys.meta_path.append(standins.Finder())  # for the SDK's submodules
