@@ -88,5 +88,5 @@ def test_each_drawn_conversion_is_refused_or_passes(tmp_path_factory, number):
     except llmconv.UnsupportedError:
         assert not (folder / "artifact").exists()
         return
-    assert report.verdict == "pass" or codes(report, "warning") == {"precision-low"}, messages(report)
+    assert report.verdict == "pass" or codes(report, "warning") <= {"precision-low", "emulator-only"}, messages(report)
     assert report.verdict != "fail"

@@ -15,6 +15,7 @@ from llmconv.runtimes.deepspeed import emulator as deepspeed_emulator
 from llmconv.runtimes.deepspeed.emulator import DeepSpeedEmulator
 from llmconv.runtimes.emulation import EmulatorEngine
 from llmconv.runtimes.interface import Observed
+from llmconv.runtimes.neuron.emulator import NeuronEmulator
 from llmconv.validate import levels, validator
 from llmconv.validate.logic import StageComparison
 from llmconv.validate.measures import Divergence
@@ -190,11 +191,14 @@ def test_a_wrong_source_is_not_recorded_against_an_artifact(tiny_source, convert
     assert report.verdict == "fail" and "not-recorded" in codes(report)
 
 
-@pytest.mark.parametrize("behaviour", [{"obstacle": "No GPU."}, {"seconds": 2 * levels.AUTO_SECONDS}])
-def test_auto_says_which_level_it_passed_over(behaviour, runtime, tiny_source, convert):
+@pytest.mark.parametrize(
+    ("behaviour", "code"),
+    [({"obstacle": "No GPU."}, "device-not-run"), ({"seconds": 2 * levels.AUTO_SECONDS}, "device-too-slow")],
+)
+def test_auto_says_which_level_it_passed_over(behaviour, code, runtime, tiny_source, convert):
     runtime(**behaviour)
     report = convert(tiny_source("gpt2"), "deepspeed", length=32, check="auto")
-    assert (report.verdict, report.evidence, codes(report)) == ("pass", ["emulator"], {"device-not-run"})
+    assert (report.verdict, report.evidence, codes(report)) == ("pass", ["emulator"], {code})
 
 
 def test_auto_takes_the_strongest_level_and_a_named_one_never_steps_down(runtime, tiny_source, convert):
@@ -203,3 +207,45 @@ def test_auto_takes_the_strongest_level_and_a_named_one_never_steps_down(runtime
     runtime(obstacle="No GPU.")
     with pytest.raises(llmconv.MachineError, match="No GPU"):
         convert(tiny_source("gpt2"), "deepspeed", check="device")
+
+
+def test_a_recorded_failure_outranks_stronger_evidence_and_stays(runtime, tiny_source, convert):
+    runtime()
+    folder = Path(convert(tiny_source("gpt2"), "deepspeed", 1, "bf16", 32, check="device").artifact)
+    assert "recorded" in codes(llmconv.check(folder, check="emulator", max_kl=1e-9, record=True))
+    assert "not-recorded" in codes(llmconv.check(folder, check="device", max_kl=0.05, record=True))
+    assert json.loads((folder / "llmconv.json").read_text())["verdict"] == "fail"
+
+
+def test_a_runtime_that_rejects_the_artifact_is_recorded(runtime, tiny_source, convert):
+    def reject(run, logits):
+        raise llmconv.ArtifactError("runtime-rejected", "It does not load.")
+
+    folder = convert(tiny_source("gpt2"), "deepspeed", length=32).artifact
+    runtime(spoil=reject)
+    assert {"runtime-rejected", "recorded"} <= codes(llmconv.check(folder, check="device", record=True))
+
+
+@pytest.mark.parametrize("size", [0, 1e-3])
+@pytest.mark.parametrize("dtype", ["f32", "bf16"])
+def test_a_layer_that_adds_almost_nothing_passes(size, dtype, convert, tmp_path):
+    def shrink(tensors):
+        for part in ("self_attn.o_proj", "mlp.down_proj"):
+            tensors[f"model.layers.1.{part}.weight"] *= size
+
+    assert convert(edit(tiny.save(tmp_path / "source", "llama"), shrink), "deepspeed", 8, dtype, 64).verdict == "pass"
+
+
+def test_alibi_in_half_precision_is_measured_to_the_last_position(tiny_source, convert):
+    report = convert(tiny_source("bloom"), "neuron", 1, "bf16")
+    assert report.precision.kl_by_position[-1][0] > 2000 and "precision-low" in codes(report)
+
+
+def test_padding_is_probed_wherever_the_limits_allow_it(tiny_source, convert, monkeypatch):
+    layer = NeuronEmulator.layer
+
+    def ignoring_padding(self, weights, index, hidden, step, *rest):
+        return layer(self, weights, index, hidden, replace(step, mask=torch.ones_like(step.mask)), *rest)
+
+    monkeypatch.setattr(NeuronEmulator, "layer", ignoring_padding)
+    assert "only in left-padded rows" in messages(convert(tiny_source("gptj"), "neuron", batch_size=1))

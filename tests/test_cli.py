@@ -14,6 +14,7 @@ from transformers import PreTrainedTokenizerFast
 
 import llmconv
 from llmconv.cli import main
+from llmconv.source.tensors import StoredTensor
 from llmconv.validate.prompts import read_prompts
 from tests import tiny
 from tests.test_preservation import edit
@@ -110,6 +111,10 @@ def test_a_repeat_run_is_up_to_date_only_if_nothing_has_changed(run, source, tmp
     assert again() == (0, False)
     assert again() == again("--check", "none") == (0, True)
     assert again("--tp", 2) == (2, False)
+    original = (source / "config.json").read_text()
+    (source / "config.json").write_text(original.replace("gelu_new", "gelu"))  # the artifact's would be the same
+    assert again() == (2, False)
+    (source / "config.json").write_text(original)
     (source / "LICENSE").write_text("New terms")
     assert again() == (2, False)
     assert again("--force") == (0, False) and (tmp_path / "out/LICENSE").exists()
@@ -138,6 +143,17 @@ def test_inspect_says_what_fits(run, tiny_source):
     assert found["parameters"] == sum(weight.numel() for weight in tiny.build("qwen2").parameters())
     assert found["targets"]["deepspeed"]["degrees"] == [1, 2, 4, 8] and not found["targets"]["neuron"]["fits"]
     assert "inf2.xlarge (--tp" in run("inspect", tiny_source("gpt_neo")).stdout
+
+
+def test_inspect_reads_only_headers_and_says_what_is_dropped(run, source, monkeypatch):
+    edit(source, lambda tensors: tensors.update({"transformer.h.0.attn.bias": torch.ones(1, 1, 4, 4).tril().bool()}))
+    monkeypatch.delattr(StoredTensor, "read")
+    found = json.loads(run("inspect", source, "--json").stdout)
+    assert (found["dtypes"], found["dropped"]) == ({"f32": 28}, ["transformer.h.0.attn.bias"])
+    for target in ("neuron", "deepspeed"):
+        sizes = found["targets"][target]["memory"]["bytes_per_rank"]
+        assert sizes["1"] > max(4 * found["parameters"], sizes["8"])
+    assert "1 x transformer.h.N.attn.bias" in run("inspect", source).stdout
 
 
 def test_an_instance_picks_the_degree(run, source):

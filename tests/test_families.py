@@ -62,7 +62,7 @@ SETTINGS = [
     ("mistral", {"rope_scaling": LLAMA3}, "deepspeed"),
     ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}, "deepspeed"),
     ("qwen2", {"rope_scaling": YARN}, "deepspeed"),
-    ("mixtral", {"num_experts_per_tok": 1, "sliding_window": 9}, "neuron"),
+    ("mixtral", {"num_experts_per_tok": 1, "sliding_window": 9, "output_router_logits": True}, "neuron"),
 ]
 
 

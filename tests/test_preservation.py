@@ -104,7 +104,8 @@ def test_a_class_that_demands_a_qkv_bias_gets_zeros_and_the_report_says_so(famil
 
 
 def test_on_neuron_gpt_neo_stops_at_its_window(tiny_source, convert):
-    assert convert(tiny_source("gpt_neo"), "neuron", check="none").options.max_length == 40
+    report = convert(tiny_source("gpt_neo"), "neuron", check="none")
+    assert report.options.max_length == len(stored(report)["transformer.wpe.weight"]) == 40
     with pytest.raises(llmconv.UnsupportedError, match=r"window is 40 positions.*llmconv deepspeed"):
         convert(tiny_source("gpt_neo"), "neuron", length=41)
 

@@ -1,9 +1,11 @@
 """Results for people. Colour is dropped where the output is no terminal, and a checkpoint's text stays text."""
 
 import os
+import re
 import shutil
 import sys
 import textwrap
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -52,7 +54,7 @@ def _rows(report: Report) -> Iterator[tuple[str, str]]:
         yield "rewrite", rewrite.description
     for finding in report.findings:
         # Every run without an accelerator has these. The evidence line says as much, and the report has the reasons.
-        if finding.code not in ("device-not-run", "graph-not-run") or "would take" in finding.message:
+        if finding.code not in ("device-not-run", "graph-not-run"):
             yield {"info": "note"}.get(finding.severity, finding.severity), finding.message
     for limit in [] if report.verdict == "fail" else report.limits:
         yield "limit", limit
@@ -62,7 +64,7 @@ def _rows(report: Report) -> Iterator[tuple[str, str]]:
 
 def show_inspection(found: dict[str, Any]) -> None:
     click.echo(
-        f"{found['model_type']}, {found['parameters'] / 1e6:,.1f}M parameters, {found['dtype'] or 'mixed dtypes'}"
+        f"{found['model_type']}, {found['parameters'] / 1e6:,.1f}M parameters, {found['dtype'] or 'no single dtype'}"
     )
     _row(
         "shape",
@@ -73,6 +75,12 @@ def show_inspection(found: dict[str, Any]) -> None:
     local = [window for window in found["windows"] if window]
     windows = f"a window of {min(local)} on {len(local)} layers" if local else "no windows"
     _row("attention", f"{found['positions']} positions, {'a' if found['qkv_bias'] else 'no'} QKV bias, {windows}")
+    if found["dtypes"] is None:
+        _row("tensors", "not downloaded, so the dtype is the config's claim")
+    else:
+        _row("tensors", ", ".join(f"{count} in {dtype}" for dtype, count in found["dtypes"].items()))
+        kinds = Counter(re.sub(r"\.\d+\.", ".N.", key) for key in found["dropped"])
+        _row("dropped", ", ".join(f"{count} x {key}" for key, count in kinds.items()) or "nothing")
     for target, flag in (("neuron", "--tp"), ("deepspeed", "--mp")):
         fit = found["targets"][target]
         if not fit["fits"]:
@@ -81,8 +89,10 @@ def show_inspection(found: dict[str, Any]) -> None:
         parts = [fit.get("runtime_class"), f"{flag} {', '.join(map(str, fit['degrees']))}"]
         parts.append(fit["max_length"] and f"up to {fit['max_length']:,} positions")
         _row(target, "; ".join(filter(None, parts)))
+        sizes = ", ".join(f"{size / 1e9:.3g} at {degree}" for degree, size in fit["memory"]["bytes_per_rank"].items())
+        _row("", f"GB on each rank, with the KV cache for {fit['memory']['tokens']:,} tokens: {sizes}")
         if "instances" in fit:
-            _row("instances", ", ".join(f"{name} (--tp {tp})" for name, tp in fit["instances"].items()) or "none")
+            _row("", ", ".join(f"{name} (--tp {tp})" for name, tp in fit["instances"].items()) or "none")
 
 
 def show_completion(completion: tuple[str, str]) -> None:

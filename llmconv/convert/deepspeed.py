@@ -15,7 +15,7 @@ from llmconv.policies.binding import Source
 from llmconv.policies.model import Lazy, Model, Roles, joined
 from llmconv.policies.spec import Spec, is_linear, place_of
 from llmconv.report import Finding, Rewrite
-from llmconv.runtimes.deepspeed import recipe
+from llmconv.runtimes.deepspeed import bounds, recipe
 from llmconv.runtimes.deepspeed.files import NON_TP, QKV_BIAS, STOCK_JSON, part_name, rank_shapes
 from llmconv.runtimes.deepspeed.kernel_limits import MAX_TOKENS, degree_obstacle, model_obstacle
 from llmconv.runtimes.files import CONFIG, Name
@@ -70,12 +70,15 @@ def plan_deepspeed(source: Source, options: Options, repairs: Repairs) -> Plan:
     documents = {CONFIG: _config(source, model.spec, options)} | repairs.documents()
     if stock:
         documents[STOCK_JSON] = _stock_json(spec, options, [file.path for file in files[1:]])
+    findings = list(_forced_casts(source.model, options))
+    if reason := bounds.refusal(model.spec, options):  # at run time the loader says the same
+        findings.append(Finding(code="emulator-only", severity="warning", message=reason))
     return Plan(
         options=options,
         spec=model.spec,
         runtime_class=recipe.runtime_class(model.spec),
         rewrites=applied + repair_rewrites,
-        findings=list(_forced_casts(source.model, options)),
+        findings=findings,
         weights=files,
         documents=documents,
         limits=recipe.limits(source.model_type, model.spec, options, stock),

@@ -77,7 +77,7 @@ def plan_as_it_is(model: Model, model_type: str, entry: NeuronClass, options: Op
         spec=model.spec,
         runtime_class=entry.name,
         rewrites=[],
-        findings=[GPTJ_MASK] if entry.model_type == "gptj" else [],
+        findings=[GPTJ_MASK] * (entry.model_type == "gptj") + [NO_INSTANCE] * (options.degree > max(DEGREES)),
         weights=weights,
         documents=documents,
         limits=recipe.limits(),
@@ -91,6 +91,11 @@ GPTJ_MASK = Finding(
     message="As written, GPTJForSampling's attention mask lets each token see only the first one, and what AWS's "
     "compiler makes of that is unknown. It was checked with the mask as intended, so only `--check device` can clear "
     "it. `llmconv neuron` without --keep-architecture writes GPT-J for GPTNeoXForSampling, whose mask is right.",
+)
+NO_INSTANCE = Finding(
+    code="no-instance",
+    severity="warning",
+    message=f"No Neuron instance has more than {max(DEGREES)} cores. Lower --tp.",
 )
 
 

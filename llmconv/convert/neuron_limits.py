@@ -2,18 +2,23 @@
 
 from llmconv.errors import UnsupportedError
 from llmconv.policies.spec import Spec
+from llmconv.runtimes.deepspeed.kernel_limits import model_obstacle
 from llmconv.runtimes.neuron.classes import CLASSES, NeuronClass
 
-ELSEWHERE = "Try `llmconv deepspeed`; `llmconv inspect` shows what fits."
 _BIASES = {"qkv": "QKV", "o": "attention output", "mlp": "MLP", "head": "head"}
 
 
-def refusal(reason: str, advice: str = ELSEWHERE) -> UnsupportedError:
+def refusal(reason: str, advice: str) -> UnsupportedError:
     return UnsupportedError("neuron-cannot-compute", f"{reason} {advice}")
 
 
 def choose_class(model_type: str, spec: Spec, keep_architecture: bool) -> NeuronClass:
     """The family's own class, or failing that the first of the same build. Raises if it cannot compute the spec."""
+    elsewhere = (
+        "DeepSpeed cannot compute it either: serve it with transformers."
+        if model_obstacle(spec)
+        else "Use `llmconv deepspeed`."
+    )
     if keep_architecture and model_type not in CLASSES:
         raise refusal(f"The Neuron library has no class for {model_type}.", "Leave out --keep-architecture.")
     if model_type in CLASSES and (keep_architecture or model_type != "gptj"):
@@ -22,11 +27,11 @@ def choose_class(model_type: str, spec: Spec, keep_architecture: bool) -> Neuron
         build = (spec.norm, spec.positions, bool(spec.experts))
         alike = [entry for entry in CLASSES.values() if (entry.norm, entry.positions, entry.experts) == build]
         if not alike or spec.gated != (spec.norm == "rms"):
-            raise refusal(f"The Neuron library has no class that is built like {model_type}.")
+            raise refusal(f"The Neuron library has no class that is built like {model_type}.", elsewhere)
         chosen = alike[0]
     if reason := _obstacle(chosen, spec):
         native = CLASSES.get(model_type, chosen)
-        advice = ELSEWHERE if _obstacle(native, spec) else f"--keep-architecture writes it for {native.name} instead."
+        advice = elsewhere if _obstacle(native, spec) else f"--keep-architecture writes it for {native.name} instead."
         raise refusal(f"{chosen.name} {reason}.", advice)
     return chosen
 

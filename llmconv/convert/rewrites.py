@@ -115,7 +115,14 @@ def drop_windows(model: Model, length: int) -> Rewritten:
         return model, []
     why = f"Local attention is written as global, which is the same thing up to the limit of {length} positions."
     spec = replace(model.spec, windows=(None,) * model.spec.layers)
-    return replace(model, spec=spec), [Rewrite(name="inside-window", description=why)]
+    ends = model.ends
+    if spec.positions == "learned":
+        # With the table cut at the window, the library refuses a longer n_positions, and does not go wrong in silence.
+        rows = min(filter(None, (spec.max_positions, *model.spec.windows)))
+        spec = replace(spec, max_positions=rows)
+        shape = spec.end_shapes()["positions.weight"]
+        ends = ends | {"positions.weight": ends["positions.weight"].moved(lambda table: table[: shape[0]], shape)}
+    return Model(spec, ends, model.layers), [Rewrite(name="inside-window", description=why)]
 
 
 def repeat_kv_heads(model: Model, kv_heads: int) -> Rewritten:

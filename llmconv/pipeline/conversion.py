@@ -22,6 +22,7 @@ from llmconv.runtimes.neuron.classes import CLASSES
 from llmconv.runtimes.neuron.library import NeuronLibrary
 from llmconv.validate.levels import real_runtime, require_level
 from llmconv.validate.method import Method
+from llmconv.version import __version__
 
 SPARE_BYTES = 2**20  # for the manifest, the reports and each file's header
 
@@ -176,7 +177,12 @@ def _up_to_date(folder: Path, manifest: Manifest, source: Source, plan: Plan, re
     enough = wanted in (None, *manifest.evidence) and not method.prompts and manifest.verdict != "fail"
     if method.thorough and any("--thorough" in gap for gap in manifest.not_checked):
         return False
-    if manifest.options != plan.options or not enough or digest_findings(folder, manifest):
+    made = (manifest.options, manifest.source.config_sha256, manifest.tools.get("llmconv"))
+    if (
+        made != (plan.options, source.checkpoint.identity.config_sha256, __version__)
+        or not enough
+        or digest_findings(folder, manifest)
+    ):
         return False
     try:
         repairs = read_repairs(folder) if request.repair else Repairs()

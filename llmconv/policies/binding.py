@@ -25,6 +25,7 @@ WRONG_CONFIG = "Check that config.json belongs to these weights, and that the ch
 class Source:
     checkpoint: Checkpoint
     model: Model
+    dropped: tuple[str, ...] = ()  # stored buffers
 
     @property
     def model_type(self) -> str:
@@ -44,7 +45,8 @@ class Source:
         )
 
 
-def open_source(model: str | os.PathLike[str], revision: str | None = None) -> Source:
+def open_source(model: str | os.PathLike[str], revision: str | None = None, *, headers_only: bool = False) -> Source:
+    """With `headers_only`, stored masks and tied matrices go unread, so the result is fit only to be described."""
     checkpoint = open_checkpoint(
         model, revision, supported=MODEL_TYPES, vet=lambda config: policy_for(config.model_type).describe(config)
     )
@@ -52,9 +54,16 @@ def open_source(model: str | os.PathLike[str], revision: str | None = None) -> S
     spec = policy.describe(checkpoint.config)
     expected = policy.expected(spec)
     keys = _full_keys(checkpoint, policy)
-    _drop_buffers(checkpoint, policy, spec, keys)
-    _check_names(checkpoint, spec, expected, keys)
+    buffers = _take_buffers(policy, spec, keys)
+    embed, head = (key for role in ("embed.weight", "head.weight") for key in expected if expected[key].role == role)
+    if spec.tied and (either := keys.get(embed) or keys.get(head)):
+        keys |= {embed: keys.get(embed, either), head: keys.get(head, either)}
+    _check_names(checkpoint, expected, keys, head)
     _check_tensors(checkpoint, expected, keys)
+    if not headers_only:
+        _check_masks(checkpoint, buffers)
+        if spec.tied:
+            keys[head] = _tied_head(checkpoint, keys[embed], keys[head])
 
     lazies = {
         key: Lazy.stored(key, stored.shape, stored.dtype, partial(checkpoint.read, key))
@@ -65,7 +74,7 @@ def open_source(model: str | os.PathLike[str], revision: str | None = None) -> S
         return lazies[keys[key]]
 
     layers = [policy.read_layer(spec, index, find) for index in range(spec.layers)]
-    return Source(checkpoint, Model(spec, policy.read_ends(spec, find), layers))
+    return Source(checkpoint, Model(spec, policy.read_ends(spec, find), layers), tuple(buffers))
 
 
 def _full_keys(checkpoint: Checkpoint, policy: Policy) -> dict[str, str]:
@@ -84,39 +93,46 @@ def _full_keys(checkpoint: Checkpoint, policy: Policy) -> dict[str, str]:
     return keys
 
 
-def _drop_buffers(checkpoint: Checkpoint, policy: Policy, spec: Spec, keys: dict[str, str]) -> None:
-    for key in [key for key in keys if key.endswith(ROTARY_BUFFERS)]:
-        del keys[key]
+def _take_buffers(policy: Policy, spec: Spec, keys: dict[str, str]) -> dict[str, int | None]:
+    """Removes them from `keys`. Returns each one's stored key, and its layer's window."""
+    buffers: dict[str, int | None] = {key: None for key in keys if key.endswith(ROTARY_BUFFERS)}
     for index, window in enumerate(spec.windows):
-        for name in policy.buffers:
-            key = keys.pop(policy.layer_prefix(index) + name, "")
-            if not key or len(shape := checkpoint.tensors[key].shape) != 4 or 0 in shape:
-                continue
-            # A wider mask proves nothing: gpt-neo-125m stores plain causal masks on its local layers.
-            seen = int((checkpoint.tensors[key].read()[0, 0, -1] != 0).sum())
-            if seen < (implied := min(window or shape[-2], shape[-2])):
-                raise InputError(
-                    "narrow-mask",
-                    f"{key} is a stored attention mask that lets a token see {seen} tokens, where config.json implies "
-                    f"{implied}. These weights had local attention that the config lacks, as when a GPT-Neo is saved "
-                    "under GPT-2's names. Convert the original checkpoint, with its own config.",
-                )
+        buffers |= {policy.layer_prefix(index) + name: window for name in policy.buffers}
+    return {keys.pop(key): window for key, window in buffers.items() if key in keys}
 
 
-def _check_names(checkpoint: Checkpoint, spec: Spec, expected: dict[str, Entry], keys: dict[str, str]) -> None:
-    """Also gives a tied head or embedding that is stored once its other name."""
-    by_role = {entry.role: key for key, entry in expected.items()}
-    embed, head = by_role["embed.weight"], by_role["head.weight"]
-    if spec.tied and (stored := keys.get(embed) or keys.get(head)):
-        keys[embed], keys[head] = keys.get(embed, stored), keys.get(head, stored)
-        if keys[embed] != keys[head] and not _same(checkpoint.read(keys[embed]), checkpoint.read(keys[head])):
+def _check_masks(checkpoint: Checkpoint, buffers: dict[str, int | None]) -> None:
+    """A wider mask proves nothing: gpt-neo-125m stores plain causal masks on its local layers."""
+    for key, window in buffers.items():
+        shape = checkpoint.tensors[key].shape
+        if not key.endswith(".bias") or len(shape) != 4 or 0 in shape:
+            continue
+        seen = int((checkpoint.tensors[key].read()[0, 0, -1] != 0).sum())
+        if seen < (implied := min(window or shape[-2], shape[-2])):
             raise InputError(
-                "tied-head-differs",
-                f"config.json ties the head to the embedding, but {keys[head]} and {keys[embed]} differ. "
-                "Set tie_word_embeddings to false if the head was trained apart, or else remove the stale one.",
+                "narrow-mask",
+                f"{key} is a stored attention mask that lets a token see {seen} tokens, where config.json implies "
+                f"{implied}. These weights had local attention that the config lacks, as when a GPT-Neo is saved "
+                "under GPT-2's names. Convert the original checkpoint, with its own config.",
             )
-        if checkpoint.tensors[keys[head]].dtype == checkpoint.tensors[keys[embed]].dtype:
-            keys[head] = keys[embed]
+
+
+def _tied_head(checkpoint: Checkpoint, embed: str, head: str) -> str:
+    """The key to read it from. One copy may be the other cast, after a recipe that halves only the linear layers."""
+    if embed == head:
+        return embed
+    table, matrix = checkpoint.read(embed), checkpoint.read(head)
+    narrow = min(table.dtype, matrix.dtype, key=lambda dtype: dtype.itemsize)
+    if not torch.equal(table.to(narrow), matrix.to(narrow)):
+        raise InputError(
+            "tied-head-differs",
+            f"config.json ties the head to the embedding, but {head} and {embed} differ. "
+            "Set tie_word_embeddings to false if the head was trained apart, or else remove the stale one.",
+        )
+    return embed if table.dtype == matrix.dtype else head
+
+
+def _check_names(checkpoint: Checkpoint, expected: dict[str, Entry], keys: dict[str, str], head: str) -> None:
     missing = [key for key in expected if key not in keys]
     unknown = [stored for key, stored in keys.items() if key not in expected]
     if missing == [head] and not unknown:
@@ -151,12 +167,6 @@ def _check_tensors(checkpoint: Checkpoint, expected: dict[str, Entry], keys: dic
                 f"{keys[key]} in {stored.path.name} is {long_name(stored.dtype)}, so the checkpoint is quantised. "
                 "Convert the unquantised model.",
             )
-
-
-def _same(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """Equal, or one is the other cast: a recipe that halves only the linear layers leaves a tied pair so."""
-    narrow = min(first.dtype, second.dtype, key=lambda dtype: dtype.itemsize)
-    return torch.equal(first.to(narrow), second.to(narrow))
 
 
 def _some(keys: list[str]) -> str:

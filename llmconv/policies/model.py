@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 
 import torch
 from torch import Tensor
 
-from llmconv.policies.spec import Shape, Spec, is_linear
+from llmconv.policies.spec import Shape, Spec
 
 
 @dataclass(frozen=True)
@@ -70,10 +71,10 @@ class Model:
     ends: Roles  # the roles of Spec.end_shapes
     layers: list[Roles]  # for each layer, the roles of Spec.layer_shapes
 
-    def rounded(self, linear: torch.dtype, other: torch.dtype | None) -> Model:
-        """With matrix products' weights rounded to `linear`, and tables and norms to `other` if it is given."""
+    def rounded(self, casts: Callable[[str], Sequence[torch.dtype]]) -> Model:
+        """With each role's values passed through the dtypes that `casts` gives for it."""
 
         def rounded(roles: Roles) -> Roles:
-            return {r: lazy.rounded(linear if is_linear(r) else other or lazy.dtype) for r, lazy in roles.items()}
+            return {role: reduce(Lazy.rounded, casts(role), lazy) for role, lazy in roles.items()}
 
         return Model(self.spec, rounded(self.ends), [rounded(layer) for layer in self.layers])

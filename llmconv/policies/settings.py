@@ -33,8 +33,6 @@ def sizes(config: Any, *, grouped: bool = False) -> dict[str, Any]:
     """The Spec fields that transformers names alike in every family. Only `grouped` families read two more."""
     if getattr(config, "add_cross_attention", False):
         raise refused("add_cross_attention", True, "Convert a decoder-only model.")
-    if not getattr(config, "is_causal", True):
-        raise refused("is_causal", False, "Convert a model with causal attention.")
     hidden, heads = config.hidden_size, config.num_attention_heads
     head_dim = getattr(config, "head_dim", None) if grouped else None
     kv_heads = (config.num_key_value_heads if grouped else None) or heads
@@ -55,6 +53,12 @@ def sizes(config: Any, *, grouped: bool = False) -> dict[str, Any]:
         "windows": (None,) * config.num_hidden_layers,
         "tied": bool(config.tie_word_embeddings),
     }
+
+
+def check_padding_row(config: Any) -> None:
+    """For a family whose embedding marks the padding token's row, which torch insists that it has."""
+    if not -config.vocab_size <= (config.pad_token_id or 0) < config.vocab_size:
+        raise contradiction(f"pad_token_id is {config.pad_token_id}, and the vocabulary has {config.vocab_size} tokens")
 
 
 def window(setting: str, size: int | None) -> int | None:

@@ -37,7 +37,6 @@ class Trace:
 class Emulator(ABC):
     mask_fill: float  # the score of a masked slot, which no runtime sets to minus infinity
     half_scores = True  # attention scores are stored at the artifact's dtype
-    half_logits: bool
     fixed_eps = False  # the norm epsilon is the runtime's own, whatever the config says
 
     def __init__(self, files: ArtifactFiles, device: torch.device) -> None:

@@ -40,6 +40,7 @@ _RUN_SETTINGS = (
     "experts_implementation",
     "output_attentions",
     "output_hidden_states",
+    "output_router_logits",
     "return_dict",
 )
 _DTYPES = ("float16", "bfloat16", "float32", "float64")

@@ -7,12 +7,12 @@ from llmconv.convert.repairs import Repairs, still_channels
 from llmconv.report import Report
 from llmconv.runtimes.arithmetic import Arithmetic
 from llmconv.runtimes.emulation import open_emulator
+from llmconv.validate.judgement import LARGE_SCORE
 from llmconv.validate.probes import Texts, calibration_probe
 from llmconv.validate.reference import Reference
 from llmconv.validate.subject import Subject
 from llmconv.validate.sweep import Measures, run_layer
 
-LARGE_SCORE = 100.0  # from here on, half precision rounds a score by more than 0.03
 LARGE_OFFSET = 2.0  # a token's mean logit over the spread of its logits
 PRECISION_CODES = {"precision-low", "precision-lost"}
 SCORE_CODES = {"scores-below-mask", "mask-headroom", "half-error", *PRECISION_CODES}

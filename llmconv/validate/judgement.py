@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from llmconv.convert.repairs import still_channels
 from llmconv.dtypes import F16_MAX
 from llmconv.options import HALF_RATIO_LIMIT, MIN_HEADROOM, WARN_KL, Options
 from llmconv.release.wording import figure
@@ -14,7 +15,7 @@ from llmconv.validate.sweep import LayerMeasures, Measures
 
 MAX_APPROXIMATION_KL = 5e-4
 MOST_DESCRIBED = 3  # stages or layers for each check; the rest are counted
-CENTRE_KEYS = "Without --no-repair, a conversion centres the keys to shrink the scores, where the model allows it."
+LARGE_SCORE = 100.0  # from here on, half precision rounds a score by more than 0.03
 
 
 def finding(code: str, severity: Severity, check: Check, message: str, place: Place | None = None) -> Finding:
@@ -68,6 +69,12 @@ def _way_out(options: Options, overflow: bool) -> str:
     return f"If no other finding explains it, try {flag} {wider}." if wider else ""
 
 
+def _repair_hint(emulator: Emulator) -> str:
+    if not still_channels(emulator.spec).any():
+        return ""
+    return " Centred keys can shrink such scores: a conversion tries that unless it is given --no-repair."
+
+
 def _few(findings: list[Finding], what: str) -> list[Finding]:
     rest = findings[MOST_DESCRIBED:]
     counted = (
@@ -84,7 +91,7 @@ def _logic(measures: Measures, emulator: Emulator) -> Iterator[Finding]:
         if stage.place.stage == "attention" and stage.place.layer is not None:
             hazard = diagnosis.score_hazard(measures.layers[stage.place.layer].scores, emulator)
             if hazard:
-                message, code = f"{message} {hazard} {CENTRE_KEYS}", "scores-below-mask"
+                message, code = f"{message} {hazard}{_repair_hint(emulator)}", "scores-below-mask"
         yield finding(code, "error", "logic", message, stage.place)
 
 
@@ -105,17 +112,21 @@ def _half_arithmetic(measures: Measures, emulator: Emulator) -> Iterator[Finding
         wrong = layer.attention.failed or layer.mlp.failed
         values, place = _peak_text(layer, emulator)
         if options.dtype == "f16" and _peak(layer, emulator) > F16_MAX:
-            advice = f"{CENTRE_KEYS} " if place.stage == "attention" else ""
+            advice = _repair_hint(emulator) if place.stage == "attention" else ""
             message = (
-                f"Layer {index} overflows f16: its {values}, and f16 ends at 65,504. {advice}{_way_out(options, True)}"
+                f"Layer {index} overflows f16: its {values}, and f16 ends at 65,504.{advice} {_way_out(options, True)}"
             )
             yield finding("f16-overflow", "error", "half-arithmetic", message, place)
         elif layer.half_ratio is not None and not layer.half_ratio <= HALF_RATIO_LIMIT and not wrong:
+            large = layer.scores.peak > LARGE_SCORE
+            cause = f" Its attention scores reach {figure(layer.scores.peak)}." if large else ""
             message = (
                 f"In {options.dtype}, layer {index}'s median error is {figure(finite(layer.half_ratio))} times the "
-                f"source layer's own, and the limit is {HALF_RATIO_LIMIT:g}. Its {values}. {_way_out(options, False)}"
+                f"source layer's own, and the limit is {HALF_RATIO_LIMIT:g}.{cause} {_way_out(options, False)}"
             )
-            yield finding("half-error", "error", "half-arithmetic", message, place)
+            yield finding(
+                "half-error", "error", "half-arithmetic", message, (layer.attention if large else layer.mlp).place
+            )
 
 
 def _headroom(measures: Measures, emulator: Emulator) -> Iterator[Finding]:
@@ -133,7 +144,7 @@ def _headroom(measures: Measures, emulator: Emulator) -> Iterator[Finding]:
     if layer.scores.lowest_best < emulator.mask_fill / MIN_HEADROOM and not layer.attention.failed:
         message = (
             f"In layer {index} one token's best attention score is {figure(layer.scores.lowest_best)}. Other text may "
-            f"take it below the {figure(emulator.mask_fill)} that the runtime gives masked slots. {CENTRE_KEYS}"
+            f"take it below {figure(emulator.mask_fill)}, the score of a masked slot.{_repair_hint(emulator)}"
         )
         yield finding("mask-headroom", "warning", "precision", message, layer.attention.place)
 

@@ -51,12 +51,12 @@ def choose_level(
     findings: list[Finding] = []
     for level in levels:
         reason = runtime.obstacle(level, spec, options)
+        code = f"{level}-not-run"
         if reason is None:
             seconds = own_seconds + runtime.seconds(level, spec, options, runs)
             if seconds <= AUTO_SECONDS:
                 return level, findings
+            code = f"{level}-too-slow"
             reason = f"It would take about {seconds / 60:.0f} minutes. Ask for it with --check {level}."
-        findings.append(
-            Finding(code=f"{level}-not-run", severity="info", message=f"The {level} check was passed over. {reason}")
-        )
+        findings.append(Finding(code=code, severity="info", message=f"The {level} check was passed over. {reason}"))
     return "emulator", findings

@@ -18,6 +18,8 @@ class Method:
     def __post_init__(self) -> None:
         if self.level not in CHECKS:
             raise InputError("bad-option", f"--check {self.level!r} is not one of {', '.join(CHECKS)}.")
+        if self.level == "none" and (self.prompts or self.thorough):
+            raise InputError("bad-option", "--prompts and --thorough do nothing with --check none. Leave one out.")
 
     def require_tokenizer(self, tokenizer: object) -> None:
         if self.prompts and tokenizer is None:

@@ -93,7 +93,8 @@ def _batches(texts: Texts, length: int, rows: int, left_padding: bool, limit: in
     """Two identical rows and two distinct, padded ones, in batches of at most `rows`."""
     if rows == 1:
         ids = texts.take(("code",), min(4 * length, limit))
-        return [_row("code", ids, len(ids) - DECODED)]
+        row = _row("code", ids, len(ids) - DECODED)
+        return [replace(row, mask=torch.arange(len(ids))[None] >= left_padding * (row.prompt_length // 8))]
     code = texts.take(("code",), length)
     ids = torch.stack([code, texts.take(("prose",), length, 140), code, texts.take(("code",), length, 100)])
     prompt_length = max(1, 2 * length // 3)

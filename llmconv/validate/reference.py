@@ -20,7 +20,7 @@ from transformers import AutoModelForCausalLM, DynamicCache
 
 from llmconv.source.checkpoint import Checkpoint
 from llmconv.validate.modes import HalfMode, ScoreJitter
-from llmconv.validate.rounding import EXACT, Rounding, Substitution
+from llmconv.validate.rounding import EXACT, UNROUNDED, Casts, Rounding, Substitution, through
 
 CHUNK = 512  # tokens in a call; longer rows go through the KV cache, so memory stays linear in their length
 HEAD_BLOCK = 2**23  # elements of the head that are held in f32 at a time
@@ -62,14 +62,13 @@ class Reference:
         self._fill(self._small)
 
     @contextmanager
-    def embedding(self, rounding: Rounding | None = None) -> Iterator[Callable[[Tensor, Tensor], Tensor]]:
+    def embedding(self, rounding: Rounding = UNROUNDED) -> Iterator[Callable[[Tensor, Tensor], Tensor]]:
         """Yields the function from ids and positions, of any one shape, to the first layer's input."""
         table = self._stored(f"{self._names[self._embedding]}.weight").to(self.device)
 
         def embed(ids: Tensor, positions: Tensor) -> Tensor:
             found = []
-            rows = table[ids.reshape(-1, 1)]
-            rows = rows.to(rounding.other or rows.dtype) if rounding else rows
+            rows = through(table[ids.reshape(-1, 1)], rounding.embedding)
 
             def record(hidden: Tensor, *args: Any, **kwargs: Any) -> None:
                 found.append(hidden)
@@ -96,10 +95,10 @@ class Reference:
         """Round the loaded layer's weights. Returns whether any value changed."""
         changed = False
         for module, name, weight in _parameters(list(self.layers[index].modules())):
-            dtype = _dtype_for(module, rounding)
+            casts = _casts(module, rounding)
             stored = self.checkpoint.tensors.get(self._key(f"{self._names[module]}.{name}"))
-            if dtype not in (None, torch.float32) and (stored is None or stored.dtype != dtype):
-                rounded = weight.to(dtype).float()
+            if set(casts) - {torch.float32, stored and stored.dtype}:
+                rounded = through(weight, casts).float()
                 changed = changed or not torch.equal(rounded, weight)
                 weight.data = rounded
         return changed
@@ -155,9 +154,9 @@ class Reference:
         weight = self._stored(f"{name}.weight").to(self.device)
         bias = weight.new_zeros(()) if self._head.bias is None else self._stored(f"{name}.bias").to(self.device)
 
-        def logits(hidden: Tensor, rounding: Rounding | None = None, substitution: Substitution = EXACT) -> Tensor:
+        def logits(hidden: Tensor, rounding: Rounding = UNROUNDED, substitution: Substitution = EXACT) -> Tensor:
             def held(values: Tensor) -> Tensor:
-                return values.to(rounding.linear if rounding else values.dtype).float()
+                return through(values, rounding.head).float()
 
             def project(values: Tensor) -> Tensor:
                 blocks = weight.split(max(1, HEAD_BLOCK // weight.shape[1]))
@@ -189,10 +188,9 @@ class Reference:
                 stack.enter_context(_replaced(layer, "forward", lambda *args, **kwargs: result))
             yield
 
-    def _fill(self, modules: list[nn.Module], rounding: Rounding | None = None) -> None:
+    def _fill(self, modules: list[nn.Module], rounding: Rounding = UNROUNDED) -> None:
         for module, name, _ in _parameters(modules):
-            values = self._stored(f"{self._names[module]}.{name}").to(self.device)
-            values = values.to((_dtype_for(module, rounding) if rounding else None) or values.dtype)
+            values = through(self._stored(f"{self._names[module]}.{name}").to(self.device), _casts(module, rounding))
             setattr(module, name, nn.Parameter(values.float(), requires_grad=False))
 
     def _key(self, name: str) -> str:
@@ -220,7 +218,7 @@ def _parameters(modules: list[nn.Module]) -> list[tuple[nn.Module, str, nn.Param
     return [(module, name, weight) for module in modules for name, weight in module.named_parameters(recurse=False)]
 
 
-def _dtype_for(module: nn.Module, rounding: Rounding) -> torch.dtype | None:
+def _casts(module: nn.Module, rounding: Rounding) -> Casts:
     return rounding.other if isinstance(module, nn.Embedding) or "Norm" in type(module).__name__ else rounding.linear
 
 

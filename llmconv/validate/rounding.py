@@ -1,16 +1,28 @@
 """The ways in which an honest artifact may differ from its source."""
 
 from dataclasses import dataclass
+from functools import reduce
 
 import torch
+
+Casts = tuple[torch.dtype, ...]
 
 
 @dataclass(frozen=True)
 class Rounding:
-    """The dtypes through which an artifact's weights pass."""
+    """The dtypes through which each kind of weight passes on its way into the runtime, in order."""
 
-    linear: torch.dtype
-    other: torch.dtype | None  # tables and norms; None where they stay as they are
+    linear: Casts
+    head: Casts
+    embedding: Casts = ()
+    other: Casts = ()  # the position table and the norms
+
+
+UNROUNDED = Rounding((), ())
+
+
+def through(tensor: torch.Tensor, casts: Casts) -> torch.Tensor:
+    return reduce(torch.Tensor.to, casts, tensor)
 
 
 @dataclass(frozen=True)

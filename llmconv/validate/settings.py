@@ -28,6 +28,7 @@ _PLAIN: dict[str, tuple[str, Stage]] = {
     "final_norm": ("the final norm", "head"),
     "norm_affine": ("whether norms have weights", "attention"),
 }
+ROPE_SPELLING = "The library reads rope_theta and rope_scaling, and never transformers 5's rope_parameters. "
 
 
 def allowed_substitution(wanted: Spec, emulator: Emulator) -> Substitution:
@@ -45,14 +46,13 @@ def check_settings(wanted: Spec, emulator: Emulator, foreign: bool) -> list[Find
             "The library fixes or ignores this setting; `llmconv neuron` rewrites the model, or says what would work."
         )
     findings = []
-    for what, source, actual, stage, layer in _differences(
-        wanted, emulator.spec, allowed_substitution(wanted, emulator)
-    ):
+    for what, source, actual, stage, layer in _differences(wanted, emulator):
+        spelling = ROPE_SPELLING if foreign and what == "rotary positions" else ""
         findings.append(
             Finding(
                 code="setting-differs",
                 severity="error",
-                message=f"For {what}, the source has {source}, and the runtime will use {actual}. {advice}",
+                message=f"For {what}, the source has {source}, and the runtime will use {actual}. {spelling}{advice}",
                 check="structure",
                 place=Place(stage=stage, layer=layer if stage in ("attention", "mlp") else None),
             )
@@ -60,7 +60,8 @@ def check_settings(wanted: Spec, emulator: Emulator, foreign: bool) -> list[Find
     return findings
 
 
-def _differences(wanted: Spec, actual: Spec, allowed: Substitution) -> Iterator[tuple[str, object, object, Stage, int]]:
+def _differences(wanted: Spec, emulator: Emulator) -> Iterator[tuple[str, object, object, Stage, int]]:
+    actual, allowed = emulator.spec, allowed_substitution(wanted, emulator)
     for field, (what, stage) in _PLAIN.items():
         if getattr(wanted, field) != getattr(actual, field):
             yield what, getattr(wanted, field), getattr(actual, field), stage, 0
@@ -73,12 +74,15 @@ def _differences(wanted: Spec, actual: Spec, allowed: Substitution) -> Iterator[
         yield "biases", next(lists), next(lists), "attention" if different & {"qkv", "o"} else "mlp", 0
     if not _same_rotary(wanted.rotary, actual.rotary):
         yield "rotary positions", _rotary(wanted.rotary), _rotary(actual.rotary), "attention", 0
-    for what, field in (("attention scale", "scales"), ("attention window", "windows")):
-        pairs = enumerate(zip(getattr(wanted, field), getattr(actual, field), strict=False))
-        for layer, (source, used) in pairs:
-            if not isclose(source or 0, used or 0):
-                yield f"layer {layer}'s {what}", source or "none", used or "none", "attention", layer
-                break
+    for layer, (source, used) in enumerate(zip(wanted.scales, actual.scales, strict=False)):
+        if not isclose(source, used):
+            yield f"layer {layer}'s attention scale", source, used, "attention", layer
+            break
+    limit = emulator.options.max_length  # a window that no row reaches is as good as none
+    for layer, windows in enumerate(zip(wanted.windows, actual.windows, strict=False)):
+        if len({min(window or limit, limit) for window in windows}) > 1:
+            yield f"layer {layer}'s attention window", windows[0] or "none", windows[1] or "none", "attention", layer
+            break
 
 
 def _same_rotary(first: Rotary | None, second: Rotary | None) -> bool:

@@ -13,8 +13,19 @@ from llmconv.convert.targets import make_plan
 from llmconv.dtypes import TORCH_DTYPES
 from llmconv.options import Options
 from llmconv.policies.binding import Source
+from llmconv.policies.spec import is_linear
 from llmconv.runtimes.files import Name
 from llmconv.validate.rounding import Rounding
+
+
+def kind_of(role: str) -> str:
+    """The field of `Rounding` that applies to a role."""
+    part = role.partition(".")[0]
+    return {"embed": "embedding", "head": "head"}.get(part, "linear" if is_linear(role) else "other")
+
+
+def rounded(source: Source, rounding: Rounding) -> Source:
+    return replace(source, model=source.model.rounded(lambda role: getattr(rounding, kind_of(role))))
 
 
 @dataclass(frozen=True)
@@ -28,8 +39,8 @@ class Subject:
 
     @staticmethod
     def converted(source: Source, folder: Path, options: Options, repairs: Repairs) -> "Subject":
-        dtype = TORCH_DTYPES[options.dtype]
-        rounding = Rounding(dtype, dtype if options.target == "deepspeed" else None)
+        cast = (TORCH_DTYPES[options.dtype],)
+        rounding = Rounding(cast, cast, cast, cast) if options.target == "deepspeed" else Rounding(cast, cast)
 
         def replan(other: Source) -> Plan:
             return make_plan(other, options, repairs)
@@ -41,6 +52,5 @@ class Subject:
 
         A rewrite rounds differently from its source, so the logic check runs on these.
         """
-        model = self.source.model.rounded(self.rounding.linear, self.rounding.other)
-        outputs = self.replan(replace(self.source, model=model)).outputs()
+        outputs = self.replan(rounded(self.source, self.rounding)).outputs()
         return {o.name: replace(o, dtype=torch.float32).load for o in outputs if o.value.computed and o.name in names}

@@ -28,6 +28,7 @@ from llmconv.validate.rounding import Rounding, Substitution
 TOKENS_AT_A_TIME = 1024
 LOGITS_AT_A_TIME = 2**24
 LEAST_FOR_MEDIAN = 12  # tokens in a row
+LEAST_UPDATE = 2**-6  # of a layer's output; a smaller update's error is all in the rounding of the residual
 ROUTING_TIE = 1e-4  # between two experts' logits: f32 noise may pick either, so such a token's MLP is not judged
 
 
@@ -76,7 +77,7 @@ class Expectation:
     passage: Passage
     attention_noise: Tensor
     mlp_noise: Tensor
-    mlp_update: Tensor
+    mlp_size: Tensor  # what the MLP's errors are relative to
     half_errors: Tensor | None
 
 
@@ -216,7 +217,8 @@ class Sweep:
         moved_input, moved_attention = jittered(hidden), jittered(passage.attention)
         moved = run(moved_input, mode=ScoreJitter(), attention=moved_attention)
         update = passage.output - hidden - passage.attention
-        mlp_noise = relative_error(moved.output - moved_input - moved_attention, update)
+        size = torch.maximum(update.norm(dim=-1), LEAST_UPDATE * passage.output.norm(dim=-1))[..., None]
+        mlp_noise = relative_error(moved.output - moved_input - moved_attention, update, size)
 
         half_errors, dtype = None, self.emulator.arithmetic().dtype
         for half_scores in dict.fromkeys([self.emulator.half_scores, False]) if dtype != torch.float32 else ():
@@ -224,7 +226,7 @@ class Sweep:
             if half_errors[stream.probe.mask].isfinite().all():
                 break
         attention_noise = relative_error(moved.attention, passage.attention)
-        return Expectation(stream, hidden, passage, attention_noise, mlp_noise, update, half_errors)
+        return Expectation(stream, hidden, passage, attention_noise, mlp_noise, size, half_errors)
 
     def _logic(self, index: int, weights: Any, expectations: list[Expectation]) -> LayerMeasures:
         stages = (
@@ -242,7 +244,7 @@ class Sweep:
                 probe, relative_error(trace.attention, passage.attention), expected.attention_noise
             )
             decided = None if trace.routing_margin is None else ~(trace.routing_margin < ROUTING_TIE)
-            errors = relative_error(trace.output, passage.output, expected.mlp_update)
+            errors = relative_error(trace.output, passage.output, expected.mlp_size)
             measures.mlp.include(probe, errors, expected.mlp_noise, decided)
             found, wanted = (
                 c[probe.mask].unflatten(-1, (self.emulator.spec.heads, -1)) for c in (trace.context, passage.context)
@@ -263,9 +265,13 @@ class Sweep:
             errors = _half_errors(output, expected.hidden, expected.passage, math.dtype)
             if not errors[probe.mask].isfinite().all():
                 return inf
-            for found, own, real in zip(errors, expected.half_errors, probe.mask, strict=True):
-                if real.sum() >= min(LEAST_FOR_MEDIAN, self.emulator.options.max_length):
-                    ratios.append(float(found[real].median() / own[real].median().clamp(min=1e-30)))
+            # A source layer that adds almost nothing rounds nothing, where ranks round their shares of the residual.
+            wanted = expected.passage.output
+            least = (math.round(wanted) - wanted).norm(dim=-1)
+            for found, own, real in zip(errors, torch.maximum(expected.half_errors, least), probe.mask, strict=True):
+                baseline = float(own[real].median())
+                if real.sum() >= min(LEAST_FOR_MEDIAN, self.emulator.options.max_length) and 0 < baseline < inf:
+                    ratios.append(float(found[real].median()) / baseline)
         return max(ratios, default=None)
 
     def _head(self) -> None:
@@ -289,7 +295,7 @@ class Sweep:
                             self.measures.first_non_finite = self.measures.first_non_finite or place
                     if stream.approximated is not None:
                         approximation.include(
-                            source_head(stream.approximated[where], None, self.substitution), source, positions
+                            source_head(stream.approximated[where], substitution=self.substitution), source, positions
                         )
                     if probe.deep:
                         wanted = source_head(hidden, self.rounding, self.substitution)
@@ -309,4 +315,6 @@ class Sweep:
 
 
 def _half_errors(output: Tensor, hidden: Tensor, passage: Passage, dtype: torch.dtype) -> Tensor:
-    return relative_error(output - hidden.to(dtype).float(), passage.output - hidden)
+    """For each token, the length of the error in what the layer adds."""
+    added = output - hidden.to(dtype).float()
+    return (added - (passage.output - hidden)).norm(dim=-1).nan_to_num(nan=inf, posinf=inf)

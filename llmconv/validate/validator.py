@@ -12,13 +12,14 @@ from llmconv.options import Level
 from llmconv.report import Finding, Place, Report
 from llmconv.runtimes.emulation import open_emulator
 from llmconv.runtimes.emulator import Emulator
+from llmconv.runtimes.interface import RealRuntime, Run
 from llmconv.runtimes.neuron.classes import token_buckets
 from llmconv.runtimes.neuron.emulator import NeuronEmulator
 from llmconv.validate.agreement import check_agreement, run_of
 from llmconv.validate.judgement import finding, judge, layer_figures
 from llmconv.validate.levels import check_device, choose_level, real_runtime
 from llmconv.validate.method import Method
-from llmconv.validate.probes import LONGEST_GRAPH_PROMPT, Probe, Texts, build_probes
+from llmconv.validate.probes import LONGEST_GRAPH_PROMPT, Texts, build_probes
 from llmconv.validate.reference import Reference
 from llmconv.validate.settings import allowed_substitution, check_settings
 from llmconv.validate.structure import check_tensors
@@ -31,7 +32,7 @@ SIZES = ("layers", "hidden", "heads", "head_dim", "vocab", "projected_dim")
 
 def validate(subject: Subject, method: Method) -> tuple[Report, Measures | None]:
     """Judge the folder as it is. The report's verdict is left for `conclude` to give."""
-    report = Report(verdict="error", evidence=["emulator"])
+    report = Report(verdict="error")
     with torch.no_grad(), _full_f32():
         try:
             return report, _check(subject, method, report)
@@ -74,7 +75,10 @@ def _check(subject: Subject, method: Method, report: Report) -> Measures | None:
         subject.rounding,
         substitution,
     )
-    measures = sweep.run([probe.to(device) for probe in probes], whole=level != "emulator")
+    # ALiBi grows with the position and is added in half precision, so there precision falls along the row.
+    whole = level != "emulator" or (wanted.positions == "alibi" and options.dtype != "f32")
+    measures = sweep.run([probe.to(device) for probe in probes], whole)
+    report.evidence.append("emulator")
     explained = {f.place.layer for f in report.findings if f.place}
     for place, error in measures.unloadable:
         if place.layer not in explained:
@@ -86,18 +90,28 @@ def _check(subject: Subject, method: Method, report: Report) -> Measures | None:
     report.precision = measures.precision
 
     if level != "emulator" and all(f.severity != "error" for f in report.findings):
-        if device.type == "cuda":
-            torch.cuda.empty_cache()
-        report.evidence.append(level)
-        with progress.step(f"Running the probes ({level})"):
-            observed = runtime.observe(level, subject.folder, options, runs)
-        run, findings = check_agreement(sweep, level, runs, observed)
-        report.runs.append(run)
-        report.findings += findings
-        if warning := observed.details.get("warning"):
-            report.findings.append(Finding(code="untested-runtime", severity="warning", message=warning))
-    report.not_checked += _not_checked(emulator, probes, measures, report.evidence, tokenizer is not None)
+        _run_for_real(runtime, level, subject, sweep, runs, report)
+    report.not_checked += _not_checked(sweep, report.evidence, tokenizer is not None)
     return measures
+
+
+def _run_for_real(
+    runtime: RealRuntime, level: Level, subject: Subject, sweep: Sweep, runs: list[Run], report: Report
+) -> None:
+    if sweep.emulator.device.type == "cuda":
+        torch.cuda.empty_cache()
+    report.evidence.append(level)
+    try:
+        with progress.step(f"Running the probes ({level})"):
+            observed = runtime.observe(level, subject.folder, subject.plan.options, runs)
+    except ArtifactError as error:
+        report.findings.append(finding(error.code, "error", "agreement", error.message))
+        return
+    run, findings = check_agreement(sweep, level, runs, observed)
+    report.runs.append(run)
+    report.findings += findings
+    if warning := observed.details.get("warning"):
+        report.findings.append(Finding(code="untested-runtime", severity="warning", message=warning))
 
 
 def _stage_name(place: Place) -> str:
@@ -112,10 +126,8 @@ def _left_padding(emulator: Emulator) -> bool:
     return not isinstance(emulator, NeuronEmulator) or emulator.recipe.left_padding
 
 
-def _not_checked(
-    emulator: Emulator, probes: list[Probe], measures: Measures, evidence: list[Level], has_text: bool
-) -> Iterator[str]:
-    options = emulator.options
+def _not_checked(sweep: Sweep, evidence: list[Level], has_text: bool) -> Iterator[str]:
+    emulator, options, probes = sweep.emulator, sweep.emulator.options, [stream.probe for stream in sweep.streams]
     if "device" not in evidence:
         hardware = (
             "AWS's compiler and Neuron hardware" if options.target == "neuron" else "DeepSpeed's kernels on a GPU"
@@ -124,6 +136,8 @@ def _not_checked(
     deepest = max(probe.ids.shape[1] for probe in probes if probe.deep)
     if deepest < options.max_length:
         yield f"Past {deepest} tokens, layer-by-layer checks ran only on the first layer of each kind: use --thorough."
+    if max(stream.probe.ids.shape[1] for stream in sweep.streams if stream.whole) < options.max_length:
+        yield f"End-to-end precision past {deepest} tokens: use --thorough."
     if options.target == "neuron" and options.max_length > LONGEST_GRAPH_PROMPT:
         yield f"Prompts of more than {LONGEST_GRAPH_PROMPT:,} tokens, for which the library may pick another kernel."
     if not _left_padding(emulator):
@@ -132,7 +146,7 @@ def _not_checked(
         yield "Real text: the source has no tokenizer, so the probes were seeded random ids."
     if any(p.name.startswith("prompt ") and p.ids.shape[1] == options.max_length for p in probes):
         yield f"Anything in your prompts past {options.max_length} tokens."
-    if blunt := [stage for stage in measures.stages() if stage.threshold > BLUNT_THRESHOLD]:
+    if blunt := [stage for stage in sweep.measures.stages() if stage.threshold > BLUNT_THRESHOLD]:
         yield f"Small logic faults in {blunt[0].place}, where the source's own f32 noise is large."
 
 

@@ -10,6 +10,7 @@ from llmconv.policies.spec import Spec
 
 def shaped_like_llama(config: Any, biases: frozenset[str] = frozenset()) -> Spec:
     sizes = settings.sizes(config, grouped=True)
+    settings.check_padding_row(config)
     return Spec(
         **sizes,
         intermediate=config.intermediate_size,

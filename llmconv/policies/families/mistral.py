@@ -9,8 +9,6 @@ from llmconv.policies.spec import Spec
 
 
 def describe(config: Any) -> Spec:
-    if getattr(config, "layer_types", None):
-        raise settings.refused("layer_types", "a list", "transformers loads such a model as ministral, another family.")
     spec = llama.shaped_like_llama(config)
     return replace(spec, windows=(settings.window("sliding_window", config.sliding_window),) * spec.layers)
 

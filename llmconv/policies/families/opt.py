@@ -9,6 +9,7 @@ from llmconv.policies.spec import Spec
 
 
 def describe(config: Any) -> Spec:
+    settings.check_padding_row(config)
     projected = config.word_embed_proj_dim != config.hidden_size
     return Spec(
         **settings.sizes(config),

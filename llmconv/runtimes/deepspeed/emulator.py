@@ -28,7 +28,6 @@ from llmconv.runtimes.emulator import Emulator, LayerState, Trace, Weights
 class DeepSpeedEmulator(Emulator):
     files: DeepSpeedFiles
     mask_fill = -10000.0  # softmax.cu: the score of a future token, and of a register that holds none
-    half_logits = False
 
     def __init__(self, files: DeepSpeedFiles, device: torch.device) -> None:
         super().__init__(files, device)

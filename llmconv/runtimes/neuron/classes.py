@@ -18,7 +18,6 @@ class NeuronClass:
     biases: frozenset[str] = frozenset({"qkv", "o", "mlp"})  # each is required, and no other has a slot
     activations: tuple[str, ...] = ("gelu_tanh",)  # where there is only one, the config's is ignored
     rope_scalings: tuple[str, ...] = ()
-    position_offset: int = 0
     windows: bool = False
     experts: bool = False
     pads: bool = True  # pads heads and MLP units up to a multiple of the degree
@@ -68,7 +67,6 @@ CLASSES = {
             architecture="OPTForCausalLM",
             positions="learned",
             activations=("gelu_tanh", "relu", "silu"),
-            position_offset=2,
             half_softmax=False,
         ),
         NeuronClass(

@@ -42,11 +42,15 @@ def read_settings(folder: Path) -> tuple[NeuronClass, Spec]:
             raise _rejected(folder, "is_presharded_checkpoint makes it pass over the checkpoint's weights")
         if model_class.model_type != "llama":
             raw.pop("rope_scaling", None)
+        elif isinstance(scaling := raw.get("rope_scaling"), dict):  # only transformers 5 looks for these in there
+            raw["rope_scaling"] = {k: v for k, v in scaling.items() if k not in ("rope_theta", "partial_rotary_factor")}
         if model_class.model_type == "gptj":
             raw.pop("n_inner", None)
         spec = spec_of(raw, folder / CONFIG)
         if spec.wiring != model_class.wiring or spec.projected_dim:
             raise _rejected(folder, f"{model_class.name} cannot compute this residual wiring or projected embedding")
+        if model_class.model_type == "gpt2" and raw.get("n_kv_head", spec.heads) != spec.heads:
+            raise _rejected(folder, "it acts on n_kv_head, which transformers ignores")
         fixed = len(model_class.activations) == 1
         if not fixed and raw.get("activation_function", "relu") not in ("gelu_new", "relu", "silu"):
             raise _rejected(folder, f"{model_class.name} has no activation named {raw['activation_function']!r}")
@@ -65,10 +69,8 @@ def read_settings(folder: Path) -> tuple[NeuronClass, Spec]:
 def _rotary(folder: Path, raw: dict[str, Any], spec: Spec) -> Rotary | None:
     """The Llama-like classes read two keys of their own (llama/config.py)."""
     rotary, scaling = spec.rotary, raw.get("rope_scaling") or {}
-    if rotary is None or (kind := scaling.get("rope_type", scaling.get("type", "default"))) not in (
-        "default",
-        "llama3",
-    ):
+    assert rotary is not None
+    if (kind := scaling.get("rope_type", scaling.get("type", "default"))) not in ("default", "llama3"):
         raise _rejected(folder, f"it has no {kind!r} rope scaling")
     fraction, factor = raw.get("rotary_percentage", 1), raw.get("position_interpolation_factor") or 1
     if not all(isinstance(value, int | float) and 0 < value < 1e9 for value in (fraction, factor)):
