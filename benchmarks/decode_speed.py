@@ -2,7 +2,7 @@
 
 Each shape gets random f16 weights, which are saved, converted and loaded as a user's would be.
 
-    python benchmarks/decode_speed.py [--shapes gptj-6b llama-7b] [--batches 1 8] [--compiled-batches 1] [--profile]
+    python benchmarks/decode_speed.py [--shapes gptj-6b llama-7b] [--batches 1 8] [--compiled-batches 1 8] [--profile]
 """
 
 import argparse
@@ -64,7 +64,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 8])
-    parser.add_argument("--compiled-batches", nargs="*", type=int, default=[1], help="each takes a minute or two")
+    parser.add_argument("--compiled-batches", nargs="*", type=int, default=[1, 8], help="each takes a minute")
     parser.add_argument("--profile", action="store_true", help="also show where our loop spends the host's time")
     arguments = parser.parse_args()
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, transformers {transformers.__version__}")
