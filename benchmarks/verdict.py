@@ -115,10 +115,14 @@ def planted(scratch, cases):
 
 
 def tiny_cases(scratch):
-    for target, families in (("neuron", tiny.NEURON_FAMILIES), ("deepspeed", tiny.DEEPSPEED_FAMILIES)):
-        for family in families:
-            length = tiny.length(target, family, 160)
-            yield tiny.save(scratch / family, family, num_hidden_layers=3), target, 2, "f16", length
+    for target, family in tiny.PAIRS:
+        yield (
+            tiny.save(scratch / family, family, num_hidden_layers=3),
+            target,
+            2,
+            "f16",
+            tiny.length(target, family, 160),
+        )
 
 
 def main():

@@ -1,8 +1,10 @@
 """Converts and runs models in the same words for both targets."""
 
+import json
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import llmconv
@@ -58,3 +60,16 @@ def distance(found, expected, mask):
     """The relative L2 distance of centred logits on real tokens."""
     found, expected = (logits[mask.bool()] - logits[mask.bool()].mean(-1, keepdim=True) for logits in (found, expected))
     return float((found - expected).norm() / expected.norm())
+
+
+def edit(folder, change):
+    tensors = load_file(folder / "model.safetensors")
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+def configure(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    return folder

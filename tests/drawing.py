@@ -21,6 +21,7 @@ def draw(seed):
         "intermediate_size": pick([2 * hidden, 3 * hidden, 100]),
         "rope_theta": pick([1e4, 1e6]),
         "rope_scaling": scaling,
+        "head_dim": head_dim,
         "rms_norm_eps": pick([1e-5, 1e-6]),
     }
     settings = {

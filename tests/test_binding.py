@@ -7,9 +7,8 @@ from hypothesis import strategies as st
 
 import llmconv
 from tests import tiny
-from tests.converting import attempt, codes, engine_of, messages
+from tests.converting import attempt, codes, configure, edit, engine_of, messages
 from tests.drawing import draw
-from tests.test_preservation import configure, edit
 
 FC = "transformer.h.1.mlp.c_fc.weight"
 WTE = "transformer.wte.weight"

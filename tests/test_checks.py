@@ -17,11 +17,10 @@ from llmconv.runtimes.emulation import EmulatorEngine
 from llmconv.runtimes.interface import Observed
 from llmconv.runtimes.neuron.emulator import NeuronEmulator
 from llmconv.validate import levels, validator
+from llmconv.validate.distances import Divergence
 from llmconv.validate.logic import StageComparison
-from llmconv.validate.measures import Divergence
 from tests import tiny
-from tests.converting import codes, messages, teacher_forced
-from tests.test_preservation import edit
+from tests.converting import codes, edit, messages, teacher_forced
 
 
 def test_a_wrong_rewrite_fails_although_the_files_hold_what_it_computes(tiny_source, convert, monkeypatch, tmp_path):

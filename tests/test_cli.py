@@ -17,7 +17,7 @@ from llmconv.cli import main
 from llmconv.source.tensors import StoredTensor
 from llmconv.validate.prompts import read_prompts
 from tests import tiny
-from tests.test_preservation import edit
+from tests.converting import edit
 
 CONTRACT = {"verdict", "artifact", "evidence", "runtime_class", "first_fault", "findings", "precision"}
 

@@ -13,7 +13,6 @@ from tests.converting import codes, distance, engine_of, messages, random_rows, 
 
 # A few times transformers' own error at each dtype. DeepSpeed's f32 products keep only ten bits.
 TOLERANCE = {"f32": 2e-5, "f16": 5e-3, "bf16": 4e-2}
-PAIRS = [("neuron", family) for family in tiny.NEURON_FAMILIES] + [("deepspeed", f) for f in tiny.DEEPSPEED_FAMILIES]
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3["original_max_position_embeddings"] = 32
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 40}
@@ -83,7 +82,7 @@ def test_every_family_has_a_tiny_model():
 
 @pytest.mark.parametrize("dtype", ["f32", "f16", "bf16"])
 @pytest.mark.parametrize("degree", [1, 2, 8])
-@pytest.mark.parametrize(("target", "family"), PAIRS)
+@pytest.mark.parametrize(("target", "family"), tiny.PAIRS)
 def test_conversion_passes_and_matches_transformers(target, family, degree, dtype, tiny_source, convert):
     source = tiny_source(family)
     extra = {"batch_size": 2} if target == "neuron" else {}

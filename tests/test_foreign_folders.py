@@ -9,8 +9,7 @@ import torch
 
 import llmconv
 from tests import tiny
-from tests.converting import codes, messages
-from tests.test_preservation import configure, edit
+from tests.converting import codes, configure, edit, messages
 
 
 def check(folder, source, **options):

@@ -8,7 +8,6 @@ import llmconv
 from tests import faults, tiny
 from tests.converting import attempt, codes, messages
 from tests.editing import Editor
-from tests.test_families import PAIRS
 
 LAYER = 1
 
@@ -36,7 +35,7 @@ def planted(artifact, copy, plant, layer=LAYER, mend_digests=True):
     return llmconv.check(editor.folder, check="emulator")
 
 
-@pytest.mark.parametrize(("target", "family"), PAIRS)
+@pytest.mark.parametrize(("target", "family"), tiny.PAIRS)
 def test_the_catalogue(target, family, artifact, tmp_path):
     missed, count = [], 0
     for number, fault in enumerate(faults.CATALOGUE):

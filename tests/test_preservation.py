@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 import llmconv
 from tests import tiny
-from tests.converting import codes, messages
+from tests.converting import codes, configure, edit, messages
 
 TARGETS = ["neuron", "deepspeed"]
 
@@ -22,19 +22,6 @@ def stored(report):
         return {key: tensor for path in paths for key, tensor in torch.load(path, weights_only=True).items()}
     names = json.loads((folder / "pytorch_model.bin/key_to_filename.json").read_text())
     return {key: torch.load(folder / "pytorch_model.bin" / name, weights_only=True) for key, name in names.items()}
-
-
-def edit(folder, change):
-    tensors = load_file(folder / "model.safetensors")
-    change(tensors)
-    save_file(tensors, folder / "model.safetensors")
-    return folder
-
-
-def configure(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-    return folder
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -7,8 +7,7 @@ import pytest
 
 import llmconv
 from tests import tiny
-from tests.converting import codes, distance, engine_of, messages, random_rows, rows_alone
-from tests.test_preservation import edit
+from tests.converting import codes, distance, edit, engine_of, messages, random_rows, rows_alone
 
 
 def names(report):

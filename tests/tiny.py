@@ -11,6 +11,7 @@ from llmconv.runtimes.neuron.classes import CLASSES
 FAMILIES = ("gptj", "gpt2", "gpt_neo", "gpt_neox", "opt", "bloom", "llama", "mistral", "qwen2", "mixtral")
 NEURON_FAMILIES = tuple(family for family in FAMILIES if family != "qwen2")
 DEEPSPEED_FAMILIES = tuple(family for family in FAMILIES if family != "mixtral")
+PAIRS = [("neuron", family) for family in NEURON_FAMILIES] + [("deepspeed", family) for family in DEEPSPEED_FAMILIES]
 WINDOW = 40
 
 

@@ -13,8 +13,8 @@ from llmconv.options import Level, Options
 from llmconv.release.wording import figure
 from llmconv.report import Finding, RuntimeRun
 from llmconv.runtimes.interface import Observed, Run
+from llmconv.validate.distances import Divergence, finite, logit_error
 from llmconv.validate.judgement import finding, judge_precision
-from llmconv.validate.measures import Divergence, finite, logit_error
 from llmconv.validate.probes import Probe
 from llmconv.validate.sweep import Sweep
 

@@ -8,10 +8,11 @@ from llmconv.report import Report
 from llmconv.runtimes.arithmetic import Arithmetic
 from llmconv.runtimes.emulation import open_emulator
 from llmconv.validate.judgement import LARGE_SCORE
+from llmconv.validate.measures import Measures
 from llmconv.validate.probes import Texts, calibration_probe
 from llmconv.validate.reference import Reference
 from llmconv.validate.subject import Subject
-from llmconv.validate.sweep import Measures, run_layer
+from llmconv.validate.sweep import run_layer
 
 LARGE_OFFSET = 2.0  # a token's mean logit over the spread of its logits
 PRECISION_CODES = {"precision-low", "precision-lost"}

@@ -5,8 +5,8 @@ import torch
 from llmconv.release.wording import figure
 from llmconv.runtimes.attention import ScoreRange
 from llmconv.runtimes.emulator import Emulator
+from llmconv.validate.distances import finite
 from llmconv.validate.logic import StageComparison
-from llmconv.validate.measures import finite
 
 MOST_LISTED = 8
 

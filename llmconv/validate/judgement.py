@@ -9,9 +9,9 @@ from llmconv.release.wording import figure
 from llmconv.report import Check, Finding, LayerFigures, Place, Precision, Severity
 from llmconv.runtimes.emulator import Emulator
 from llmconv.validate import diagnosis
-from llmconv.validate.measures import finite
+from llmconv.validate.distances import finite
+from llmconv.validate.measures import LayerMeasures, Measures
 from llmconv.validate.rounding import Substitution
-from llmconv.validate.sweep import LayerMeasures, Measures
 
 MAX_APPROXIMATION_KL = 5e-4
 MOST_DESCRIBED = 3  # stages or layers for each check; the rest are counted

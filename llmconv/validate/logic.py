@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from llmconv.report import Place, StageError
-from llmconv.validate.measures import finite
+from llmconv.validate.distances import finite
 from llmconv.validate.probes import Probe
 
 LEAST_THRESHOLD = 3e-5

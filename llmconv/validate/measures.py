@@ -1,55 +1,33 @@
-"""Distances between the artifact's values and the source's. NaN comes out as infinity, so that it fails."""
+"""What a sweep measured."""
 
-from math import inf, isfinite
+from dataclasses import dataclass, field
 
-import torch
-from torch import Tensor
-
-from llmconv.report import Precision
-
-KL_BAND = 16  # positions for each point of the report's chart, at least
+from llmconv.errors import ArtifactError
+from llmconv.report import Place, Precision
+from llmconv.runtimes.attention import ScoreRange
+from llmconv.validate.logic import StageComparison
 
 
-def relative_error(found: Tensor, expected: Tensor, scale: Tensor | None = None) -> Tensor:
-    """For each token, the length of the difference over that of `scale`, which defaults to `expected`."""
-    size = (expected if scale is None else scale).norm(dim=-1).clamp(min=1e-30)
-    return ((found - expected).norm(dim=-1) / size).nan_to_num(nan=inf, posinf=inf)
+@dataclass
+class LayerMeasures:
+    attention: StageComparison
+    mlp: StageComparison
+    scores: ScoreRange = field(default_factory=ScoreRange)
+    peak: float = 0.0  # the largest value that the runtime stores, scores aside
+    half_ratio: float | None = None
 
 
-def logit_error(found: Tensor, expected: Tensor, scale: Tensor | None = None) -> Tensor:
-    """The same after taking out each token's mean, which softmax does not see."""
-    return relative_error(centred(found), centred(expected), None if scale is None else centred(scale))
+@dataclass
+class Measures:
+    embedding: StageComparison | None = None
+    layers: dict[int, LayerMeasures] = field(default_factory=dict)
+    head: StageComparison | None = None
+    unloadable: list[tuple[Place, ArtifactError]] = field(default_factory=list)
+    first_non_finite: Place | None = None  # end to end at the real dtype
+    precision: Precision | None = None
+    approximation: Precision | None = None  # the source with the allowed substitutions, against itself without
+    logit_offset: float = 0.0  # the size of the part that all of a token's logits share, over that of the rest
 
-
-def centred(logits: Tensor) -> Tensor:
-    return logits - logits.mean(-1, keepdim=True)
-
-
-def kl_divergence(found: Tensor, source: Tensor) -> Tensor:
-    expected = source.log_softmax(-1)
-    divergence = (expected.exp() * (expected - found.log_softmax(-1))).sum(-1).clamp(min=0)
-    return torch.where(found.isfinite().all(-1), divergence, inf).nan_to_num(nan=inf, posinf=inf)
-
-
-def finite(value: float | Tensor) -> float | None:
-    return float(value) if isfinite(value) else None
-
-
-class Divergence:
-    """Gathers the end-to-end figures, a chunk of logits at a time."""
-
-    def __init__(self) -> None:
-        self._parts: list[Tensor] = []
-
-    def include(self, found: Tensor, source: Tensor, positions: Tensor) -> None:
-        same = found.argmax(-1) == source.argmax(-1)
-        self._parts.append(torch.stack([kl_divergence(found, source), same, positions]).cpu())
-
-    def precision(self) -> Precision:
-        if not self._parts:
-            return Precision(mean_kl=None, top1=None, tokens=0)
-        kl, same, positions = torch.cat(self._parts, 1)
-        band = max(KL_BAND, int(positions.max()) // 64)
-        starts = (positions // band * band).long()
-        by_position = [(start, finite(kl[starts == start].mean())) for start in starts.unique().tolist()]
-        return Precision(mean_kl=finite(kl.mean()), top1=float(same.mean()), tokens=len(kl), kl_by_position=by_position)
+    def stages(self) -> list[StageComparison]:
+        inner = [stage for layer in self.layers.values() for stage in (layer.attention, layer.mlp)]
+        return [stage for stage in (self.embedding, *inner, self.head) if stage]

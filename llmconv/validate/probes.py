@@ -10,11 +10,11 @@ from torch import Tensor
 from llmconv.errors import InputError
 from llmconv.options import Options
 from llmconv.runtimes.attention import positions_of
+from llmconv.runtimes.neuron.costs import LONGEST_PROMPT
 
 PROSE_TOKENS = 300  # past the first two cache buckets, and GPT-Neo's window
 CALIBRATION_TOKENS = 160
 LONG_NEURON_PROMPT = 500  # decoding then crosses every later bucket
-LONGEST_GRAPH_PROMPT = 2048  # a longer one selects a Neuron kernel that has no HLO
 DECODED = 8
 
 
@@ -68,13 +68,13 @@ def build_probes(texts: Texts, options: Options, left_padding: bool, prompts: li
     if neuron and limit > length:
         probes.append(_row("long decoding", ids, min(LONG_NEURON_PROMPT, limit - DECODED), deep=False))
     if real or (not neuron and limit > length):
-        ids = ids[: LONGEST_GRAPH_PROMPT + DECODED] if neuron else ids
+        ids = ids[: LONGEST_PROMPT + DECODED] if neuron else ids
         probes.append(_row("long prompt", ids, len(ids) - DECODED, deep=False))
 
     for number, prompt in enumerate(prompts, 1):
         if not (tokens := texts.encode(prompt)[:limit]):
             raise InputError("bad-prompts", f"Prompt {number} gives no tokens that this model has. Remove it.")
-        cut = min(len(tokens) - DECODED, LONGEST_GRAPH_PROMPT if neuron else limit)
+        cut = min(len(tokens) - DECODED, LONGEST_PROMPT if neuron else limit)
         probes.append(_row(f"prompt {number}", torch.tensor(tokens), cut))
     return probes
 

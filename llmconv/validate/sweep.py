@@ -14,12 +14,13 @@ from torch import Tensor
 
 from llmconv import progress
 from llmconv.errors import ArtifactError
-from llmconv.report import Place, Precision
+from llmconv.report import Place
 from llmconv.runtimes.arithmetic import Arithmetic
 from llmconv.runtimes.attention import ScoreRange, Step
 from llmconv.runtimes.emulator import Emulator, LayerState, Trace
+from llmconv.validate.distances import Divergence, centred, logit_error, relative_error
 from llmconv.validate.logic import StageComparison
-from llmconv.validate.measures import Divergence, centred, logit_error, relative_error
+from llmconv.validate.measures import LayerMeasures, Measures
 from llmconv.validate.modes import HalfMode, ScoreJitter, jittered
 from llmconv.validate.probes import Probe
 from llmconv.validate.reference import Passage, Reference
@@ -30,31 +31,6 @@ LOGITS_AT_A_TIME = 2**24
 LEAST_FOR_MEDIAN = 12  # tokens in a row
 LEAST_UPDATE = 2**-6  # of a layer's output; a smaller update's error is all in the rounding of the residual
 ROUTING_TIE = 1e-4  # between two experts' logits: f32 noise may pick either, so such a token's MLP is not judged
-
-
-@dataclass
-class LayerMeasures:
-    attention: StageComparison
-    mlp: StageComparison
-    scores: ScoreRange = field(default_factory=ScoreRange)
-    peak: float = 0.0  # the largest value that the runtime stores, scores aside
-    half_ratio: float | None = None
-
-
-@dataclass
-class Measures:
-    embedding: StageComparison | None = None
-    layers: dict[int, LayerMeasures] = field(default_factory=dict)
-    head: StageComparison | None = None
-    unloadable: list[tuple[Place, ArtifactError]] = field(default_factory=list)
-    first_non_finite: Place | None = None  # end to end at the real dtype
-    precision: Precision | None = None
-    approximation: Precision | None = None  # the source with the allowed substitutions, against itself without
-    logit_offset: float = 0.0  # the size of the part that all of a token's logits share, over that of the rest
-
-    def stages(self) -> list[StageComparison]:
-        inner = [stage for layer in self.layers.values() for stage in (layer.attention, layer.mlp)]
-        return [stage for stage in (self.embedding, *inner, self.head) if stage]
 
 
 @dataclass

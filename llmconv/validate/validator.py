@@ -14,17 +14,19 @@ from llmconv.runtimes.emulation import open_emulator
 from llmconv.runtimes.emulator import Emulator
 from llmconv.runtimes.interface import RealRuntime, Run
 from llmconv.runtimes.neuron.classes import token_buckets
+from llmconv.runtimes.neuron.costs import LONGEST_PROMPT
 from llmconv.runtimes.neuron.emulator import NeuronEmulator
 from llmconv.validate.agreement import check_agreement, run_of
 from llmconv.validate.judgement import finding, judge, layer_figures
 from llmconv.validate.levels import check_device, choose_level, real_runtime
+from llmconv.validate.measures import Measures
 from llmconv.validate.method import Method
-from llmconv.validate.probes import LONGEST_GRAPH_PROMPT, Texts, build_probes
+from llmconv.validate.probes import Texts, build_probes
 from llmconv.validate.reference import Reference
 from llmconv.validate.settings import allowed_substitution, check_settings
 from llmconv.validate.structure import check_tensors
 from llmconv.validate.subject import Subject
-from llmconv.validate.sweep import Measures, Sweep
+from llmconv.validate.sweep import Sweep
 
 BLUNT_THRESHOLD = 0.05  # a logic limit above this tells little, and the report says so
 SIZES = ("layers", "hidden", "heads", "head_dim", "vocab", "projected_dim")
@@ -138,8 +140,8 @@ def _not_checked(sweep: Sweep, evidence: list[Level], has_text: bool) -> Iterato
         yield f"Past {deepest} tokens, layer-by-layer checks ran only on the first layer of each kind: use --thorough."
     if max(stream.probe.ids.shape[1] for stream in sweep.streams if stream.whole) < options.max_length:
         yield f"End-to-end precision past {deepest} tokens: use --thorough."
-    if options.target == "neuron" and options.max_length > LONGEST_GRAPH_PROMPT:
-        yield f"Prompts of more than {LONGEST_GRAPH_PROMPT:,} tokens, for which the library may pick another kernel."
+    if options.target == "neuron" and options.max_length > LONGEST_PROMPT:
+        yield f"Prompts of more than {LONGEST_PROMPT:,} tokens, for which the library may pick another kernel."
     if not _left_padding(emulator):
         yield "Left padding, which this artifact's limits rule out."
     if not has_text:
