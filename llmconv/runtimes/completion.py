@@ -63,7 +63,7 @@ def complete(
         require_kernels(artifact, options, "--backend emulator")
         with progress.step("Generating on DeepSpeed's kernels"):
             tokens = run_ranks(options.degree, _on_rank, artifact.resolve(), options.degree, ids, max_new_tokens)
-    return tokenizer.decode(tokens, skip_special_tokens=True), backend
+    return tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False), backend
 
 
 def _obstacle(artifact: Path, options: Options, library: NeuronLibrary) -> str | None:
