@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import shutil
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from pathlib import Path
@@ -77,8 +76,6 @@ def _write_weights(file: WeightFile, path: Path) -> FileDigest:
                 torch.save(tensors if file.kind == "state-dict" else tensors[file.outputs[0].name.key], sink)
         except RuntimeError as error:  # torch's zip writer reports a full disk as a failure to close its archive
             raise sink.failure or error from None
-        stream.flush()
-        os.fsync(stream.fileno())  # here it overlaps with other threads' work
         return FileDigest(sha256=sink.hash.hexdigest(), size=stream.tell())
 
 
