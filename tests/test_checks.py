@@ -248,3 +248,16 @@ def test_padding_is_probed_wherever_the_limits_allow_it(tiny_source, convert, mo
 
     monkeypatch.setattr(NeuronEmulator, "layer", ignoring_padding)
     assert "only in left-padded rows" in messages(convert(tiny_source("gptj"), "neuron", batch_size=1))
+
+
+@pytest.mark.parametrize("code", ["kernel-build", "rank-died"])
+def test_auto_passes_over_kernels_that_do_not_build_but_never_over_a_crash(code, runtime, tiny_source, convert):
+    def stop(run, logits):
+        raise llmconv.MachineError(code, "It stopped.")
+
+    runtime(spoil=stop)
+    with pytest.raises(llmconv.MachineError):
+        convert(tiny_source("gpt2"), "deepspeed", length=32, check="device" if code == "kernel-build" else "auto")
+    if code == "kernel-build":
+        report = convert(tiny_source("gpt2"), "deepspeed", length=32, check="auto")
+        assert (report.evidence, codes(report)) == (["emulator"], {"device-cannot-start"})

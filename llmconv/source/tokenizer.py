@@ -1,11 +1,10 @@
 """Load the tokenizer of a checkpoint or an artifact."""
 
-from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
-from llmconv.errors import InputError, LlmconvError, MachineError
+from llmconv.errors import InputError, LlmconvError
 from llmconv.source.assets import VOCABULARY_FILES, asset_names
 from llmconv.source.config import parse_config, read_json
 from llmconv.source.files import cause_of
@@ -23,11 +22,6 @@ def obstacle(folder: Path) -> LlmconvError | None:
             "remote-code",
             f"{settings} asks for the tokenizer's own code (auto_map), which llmconv never runs. "
             "If a stock tokenizer does the same, remove auto_map from a copy of that file.",
-        )
-    if _vocabularies(folder) == ["tokenizer.model"] and not (find_spec("sentencepiece") and _has_protobuf()):
-        return MachineError(
-            "missing-package",
-            f"Reading {folder / 'tokenizer.model'} needs two more packages: `pip install sentencepiece protobuf`.",
         )
     return None
 
@@ -60,7 +54,3 @@ def load_tokenizer(folder: Path, config: "PreTrainedConfig | None" = None) -> "P
 
 def _vocabularies(folder: Path) -> list[str]:
     return [name for name in VOCABULARY_FILES if (folder / name).exists()]
-
-
-def _has_protobuf() -> bool:
-    return bool(find_spec("google") and find_spec("google.protobuf"))

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 
 from llmconv import progress
-from llmconv.errors import ArtifactError
+from llmconv.errors import ArtifactError, MachineError
 from llmconv.options import Level
 from llmconv.report import Finding, Place, Report
 from llmconv.runtimes.emulation import open_emulator
@@ -29,6 +29,7 @@ from llmconv.validate.subject import Subject
 from llmconv.validate.sweep import Sweep
 
 BLUNT_THRESHOLD = 0.05  # a logic limit above this tells little, and the report says so
+NEVER_STARTED = ("kernel-build", "gpu-memory")  # these say nothing of the artifact, as a crash or a hang might
 SIZES = ("layers", "hidden", "heads", "head_dim", "vocab", "projected_dim")
 
 
@@ -92,7 +93,14 @@ def _check(subject: Subject, method: Method, report: Report) -> Measures | None:
     report.precision = measures.precision
 
     if level != "emulator" and all(f.severity != "error" for f in report.findings):
-        _run_for_real(runtime, level, subject, sweep, runs, report)
+        try:
+            _run_for_real(runtime, level, subject, sweep, runs, report)
+        except MachineError as error:
+            if method.level != "auto" or error.code not in NEVER_STARTED:
+                raise
+            report.evidence.remove(level)
+            message = f"The {level} check was passed over. {error}"
+            report.findings.append(Finding(code=f"{level}-cannot-start", severity="info", message=message))
     report.not_checked += _not_checked(sweep, report.evidence, tokenizer is not None)
     return measures
 

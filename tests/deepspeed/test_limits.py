@@ -9,7 +9,8 @@ import torch
 from llmconv.options import Options
 from llmconv.policies import policy_for
 from llmconv.runtimes.deepspeed import bounds, installation, recipe
-from llmconv.runtimes.deepspeed.device import DeepSpeedDevice, diagnose
+from llmconv.runtimes.deepspeed.device import DeepSpeedDevice
+from llmconv.runtimes.deepspeed.installation import diagnose
 from tests import tiny
 
 

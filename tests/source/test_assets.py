@@ -4,8 +4,7 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from llmconv.errors import InputError, MachineError
-from llmconv.source import tokenizer as tokenizer_module
+from llmconv.errors import InputError
 from llmconv.source.assets import MAX_ASSET_BYTES
 from llmconv.source.tokenizer import load_tokenizer
 from tests.source import forms
@@ -97,13 +96,3 @@ def test_a_tokenizers_code_is_never_run(folder):
     with pytest.raises(InputError, match="never runs"):
         load_tokenizer(folder)
     assert not (folder / "executed").exists()
-
-
-def test_a_sentencepiece_model_without_the_library_still_travels(folder, monkeypatch):
-    monkeypatch.setattr(tokenizer_module, "find_spec", lambda name: None)
-    (folder / "tokenizer.model").write_bytes(b"\n\x0e")
-    checkpoint = opened(folder)
-    assert checkpoint.tokenizer() is None and "tokenizer.model" in asset_names(checkpoint)
-    assert "pip install sentencepiece" in checkpoint.findings[0].message
-    with pytest.raises(MachineError, match="pip install sentencepiece"):
-        load_tokenizer(folder)

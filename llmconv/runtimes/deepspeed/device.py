@@ -13,11 +13,8 @@ from llmconv.runtimes.deepspeed import bounds, installation
 from llmconv.runtimes.deepspeed.engine import KernelEngine
 from llmconv.runtimes.deepspeed.files import DeepSpeedFiles
 from llmconv.runtimes.deepspeed.group import join
-from llmconv.runtimes.deepspeed.installation import diagnose
 from llmconv.runtimes.deepspeed.ranks import run_ranks
 from llmconv.runtimes.interface import Observed, Run
-
-__all__ = ["DeepSpeedDevice", "diagnose"]
 
 CONTEXT_BYTES = 2**30  # CUDA's own share of each process, with room to spare
 

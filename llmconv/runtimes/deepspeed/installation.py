@@ -75,5 +75,5 @@ def _gpu() -> tuple[str, bool, str]:
 def _package() -> tuple[str, bool, str]:
     installed = version()
     if installed is None:
-        return "DeepSpeed", False, "DeepSpeed is not installed. Run `pip install 'llmconv[deepspeed]'`."
+        return "DeepSpeed", False, f"DeepSpeed is not installed. Run `pip install deepspeed=={TESTED_VERSIONS[-1]}`."
     return "DeepSpeed", True, version_warning() or installed
