@@ -33,6 +33,7 @@ def test_keys_with_a_common_offset_overflow_f16_and_are_centred(target, convert,
     report = convert(source, target, 2, "f16", repair=False)
     assert (report.verdict, report.first_fault) == ("fail", llmconv.Place(stage="attention", layer=1))
     assert "attention scores reach 84,8" in messages(report) and "bf16" in messages(report)
+    assert "repair-exists" in codes(report)
     assert ("--keep-architecture" in messages(report)) == (target == "neuron")
 
     report = convert(source, target, 2, "f16")

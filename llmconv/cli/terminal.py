@@ -33,7 +33,8 @@ def show_report(report: Report) -> None:
     for label, text in _rows(report):
         _row(label, text)
     if report.load_lines and report.verdict != "fail":
-        click.echo("\n" + textwrap.indent(wording.printable(report.load_lines.rstrip()), "  "))
+        lines = report.load_lines.partition("\n\n#")[0].rstrip()  # the README has any other way of loading it
+        click.echo("\n" + textwrap.indent(wording.printable(lines), "  "))
 
 
 def _rows(report: Report) -> Iterator[tuple[str, str]]:

@@ -7,7 +7,7 @@ from llmconv.convert.repairs import Repairs, still_channels
 from llmconv.report import Report
 from llmconv.runtimes.arithmetic import Arithmetic
 from llmconv.runtimes.emulation import open_emulator
-from llmconv.validate.judgement import LARGE_SCORE
+from llmconv.validate.judgement import LARGE_SCORE, blames_scores
 from llmconv.validate.measures import Measures
 from llmconv.validate.probes import Texts, calibration_probe
 from llmconv.validate.reference import Reference
@@ -16,7 +16,6 @@ from llmconv.validate.sweep import run_layer
 
 LARGE_OFFSET = 2.0  # a token's mean logit over the spread of its logits
 PRECISION_CODES = {"precision-low", "precision-lost"}
-SCORE_CODES = {"scores-below-mask", "mask-headroom", "half-error", *PRECISION_CODES}
 
 
 def next_repairs(subject: Subject, report: Report, measures: Measures | None, done: Repairs) -> Repairs | None:
@@ -26,10 +25,9 @@ def next_repairs(subject: Subject, report: Report, measures: Measures | None, do
         return None
     codes, spec, options = {finding.code for finding in faults}, subject.plan.spec, subject.plan.options
     neuron = options.target == "neuron"
-    overflow = any(f.code.startswith("f16-") and f.place and f.place.stage == "attention" for f in faults)
     large = max(layer.scores.peak for layer in measures.layers.values()) > LARGE_SCORE
     has_slot = still_channels(spec).any() and ("qkv" in spec.biases or not neuron)
-    if done.key_means is None and has_slot and large and (overflow or codes & SCORE_CODES):
+    if done.key_means is None and has_slot and large and (any(map(blames_scores, faults)) or codes & PRECISION_CODES):
         return done.model_copy(update={"key_means": key_means(subject)})
     # DeepSpeed's logits are f32 already.
     half_logits = neuron and options.dtype != "f32"

@@ -31,7 +31,15 @@ def judge(measures: Measures, emulator: Emulator, substitution: Substitution) ->
     ]
     if measures.precision:
         findings += judge_precision(measures.precision, emulator.options, "the emulator", measures.first_non_finite)
+    if any(map(blames_scores, findings)) and still_channels(emulator.spec).any():
+        message = "Centred keys can shrink such scores. A conversion tries that, unless it is given --no-repair."
+        findings.append(Finding(code="repair-exists", severity="info", message=message))
     return findings
+
+
+def blames_scores(found: Finding) -> bool:
+    codes = ("scores-below-mask", "mask-headroom", "f16-overflow", "f16-headroom", "half-error")
+    return found.code in codes and found.place is not None and found.place.stage == "attention"
 
 
 def layer_figures(measures: Measures, emulator: Emulator) -> list[LayerFigures]:
@@ -69,12 +77,6 @@ def _way_out(options: Options, overflow: bool) -> str:
     return f"If no other finding explains it, try {flag} {wider}." if wider else ""
 
 
-def _repair_hint(emulator: Emulator) -> str:
-    if not still_channels(emulator.spec).any():
-        return ""
-    return " Centred keys can shrink such scores: a conversion tries that unless it is given --no-repair."
-
-
 def _few(findings: list[Finding], what: str) -> list[Finding]:
     rest = findings[MOST_DESCRIBED:]
     counted = (
@@ -91,7 +93,7 @@ def _logic(measures: Measures, emulator: Emulator) -> Iterator[Finding]:
         if stage.place.stage == "attention" and stage.place.layer is not None:
             hazard = diagnosis.score_hazard(measures.layers[stage.place.layer].scores, emulator)
             if hazard:
-                message, code = f"{message} {hazard}{_repair_hint(emulator)}", "scores-below-mask"
+                message, code = f"{message} {hazard}", "scores-below-mask"
         yield finding(code, "error", "logic", message, stage.place)
 
 
@@ -112,10 +114,7 @@ def _half_arithmetic(measures: Measures, emulator: Emulator) -> Iterator[Finding
         wrong = layer.attention.failed or layer.mlp.failed
         values, place = _peak_text(layer, emulator)
         if options.dtype == "f16" and _peak(layer, emulator) > F16_MAX:
-            advice = _repair_hint(emulator) if place.stage == "attention" else ""
-            message = (
-                f"Layer {index} overflows f16: its {values}, and f16 ends at 65,504.{advice} {_way_out(options, True)}"
-            )
+            message = f"Layer {index} overflows f16: its {values}, and f16 ends at 65,504. {_way_out(options, True)}"
             yield finding("f16-overflow", "error", "half-arithmetic", message, place)
         elif layer.half_ratio is not None and not layer.half_ratio <= HALF_RATIO_LIMIT and not wrong:
             large = layer.scores.peak > LARGE_SCORE
@@ -144,7 +143,7 @@ def _headroom(measures: Measures, emulator: Emulator) -> Iterator[Finding]:
     if layer.scores.lowest_best < emulator.mask_fill / MIN_HEADROOM and not layer.attention.failed:
         message = (
             f"In layer {index} one token's best attention score is {figure(layer.scores.lowest_best)}. Other text may "
-            f"take it below {figure(emulator.mask_fill)}, the score of a masked slot.{_repair_hint(emulator)}"
+            f"take it below {figure(emulator.mask_fill)}, the score of a masked slot."
         )
         yield finding("mask-headroom", "warning", "precision", message, layer.attention.place)
 
