@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import llmconv
+from llmconv.pipeline import conversion
 from tests import tiny
 from tests.converting import codes, distance, edit, engine_of, messages, random_rows, rows_alone
 
@@ -67,11 +68,28 @@ def test_a_head_with_a_common_offset_is_centred_where_logits_are_half(convert, t
     assert names(convert(source, "deepspeed", 2, "f16")) == []
 
 
-def test_a_repair_that_does_not_help_is_left_out(convert, tmp_path):
+def gpt2_with_large_scores_and_no_offset(folder):
     def plant(tensors):
         tensors["transformer.h.1.attn.c_attn.weight"][:, :128] *= 6
 
-    source = edit(tiny.save(tmp_path / "source", "gpt2"), plant)
+    return edit(tiny.save(folder, "gpt2"), plant)
+
+
+def test_weights_written_again_after_a_useless_repair_must_be_those_that_were_checked(convert, tmp_path, monkeypatch):
+    write, calls = conversion.write, []
+
+    def unsteady(*arguments):
+        calls.append(arguments)
+        return {name: d.model_copy(update={"size": d.size + len(calls)}) for name, d in write(*arguments).items()}
+
+    monkeypatch.setattr(conversion, "write", unsteady)
+    with pytest.raises(llmconv.MachineError, match="different files"):
+        convert(gpt2_with_large_scores_and_no_offset(tmp_path / "source"), "neuron", 1, "bf16")
+    assert [path.name for path in tmp_path.iterdir()] == ["source"]
+
+
+def test_a_repair_that_does_not_help_is_left_out(convert, tmp_path):
+    source = gpt2_with_large_scores_and_no_offset(tmp_path / "source")
     report = convert(source, "neuron", 1, "bf16")
     assert max(layer.peak_score for layer in report.layers) > 100
     assert (report.verdict, names(report)) == ("warn", [])

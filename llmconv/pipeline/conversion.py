@@ -9,6 +9,7 @@ from llmconv.convert.plan import Plan
 from llmconv.convert.repairs import Repairs, read_repairs
 from llmconv.convert.targets import make_plan
 from llmconv.convert.writer import side_files, write
+from llmconv.dtypes import long_name
 from llmconv.errors import ArtifactError, MachineError
 from llmconv.options import Options
 from llmconv.pipeline.verdict import conclude, under_strict
@@ -20,6 +21,7 @@ from llmconv.release.verify import digest_findings
 from llmconv.report import Report
 from llmconv.runtimes.neuron.classes import CLASSES
 from llmconv.runtimes.neuron.library import NeuronLibrary
+from llmconv.runtimes.neuron.recipe import COMPILED
 from llmconv.validate.levels import real_runtime, require_level
 from llmconv.validate.method import Method
 from llmconv.version import __version__
@@ -158,7 +160,7 @@ def _require_machine(source: Source, plan: Plan, method: Method) -> None:
 
 def _described(source: Source, plan: Plan, output: Path) -> Report:
     files: dict[str, list[str]] = {
-        file.path: [f"{o.name.key} {list(o.value.shape)} {str(o.dtype).removeprefix('torch.')}" for o in file.outputs]
+        file.path: [f"{o.name.key} {list(o.value.shape)} {long_name(o.dtype)}" for o in file.outputs]
         for file in plan.weights
     }
     files |= {path: [] for path in side_files(plan, source.checkpoint)}
@@ -189,7 +191,7 @@ def _up_to_date(folder: Path, manifest: Manifest, source: Source, plan: Plan, re
         subject = Subject.converted(source, folder, plan.options, repairs)
         sides = side_files(subject.plan, source.checkpoint)
         expected = {*sides, *(file.path for file in subject.plan.weights), README, REPORT}
-        if expected != {name for name in manifest.files if not name.startswith("compiled/")}:
+        if expected != {name for name in manifest.files if not name.startswith(f"{COMPILED}/")}:
             return False
         for path, content in sides.items():
             if (folder / path).read_bytes() != (content.read_bytes() if isinstance(content, Path) else content):
