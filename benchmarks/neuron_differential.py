@@ -19,14 +19,14 @@ import torch
 import transformers
 
 import llmconv
+from llmconv.emulation.attention import ScoreRange, positions_of
 from llmconv.errors import UnsupportedError
-from llmconv.runtimes.attention import ScoreRange, positions_of
-from llmconv.runtimes.emulation import EmulatorEngine
-from llmconv.runtimes.interface import Run
-from llmconv.runtimes.neuron.library import NeuronLibrary
+from llmconv.targets.neuron.target import TARGET
+from llmconv.targets.runtime import Machine, Run
 from llmconv.validate.agreement import check_agreement
 from llmconv.validate.probes import Probe
 from tests import tiny
+from tests.converting import engine_for
 
 F32_LIMIT = 1e-4
 
@@ -101,9 +101,9 @@ def agreement(engine, model, run, emulated, observed):
     """The check's own figure. It is called directly, as the pipeline stops short of it once precision has failed."""
     source = model(run.ids, attention_mask=run.mask, position_ids=positions_of(run.mask)).logits
     probe = Probe("drawn", run.ids, run.mask.bool(), run.prompt_length)
-    stream = SimpleNamespace(probe=probe, source=source, artifact=emulated)
-    sweep = SimpleNamespace(emulator=engine.emulator, streams=[stream], heads=lambda: nullcontext([torch.clone] * 2))
-    figure = check_agreement(sweep, "graph", [run], observed)[0].agreement
+    state = SimpleNamespace(probe=probe, source=source, artifact=emulated)
+    comparison = SimpleNamespace(emulator=engine.emulator, states=[state], heads=lambda: nullcontext([torch.clone] * 2))
+    figure = check_agreement(comparison, "graph", [run], observed)[0].agreement
     return float("inf") if figure is None else figure
 
 
@@ -132,7 +132,7 @@ def compare(library, number, seed, folder):
         format=dice.choice(["split", "safetensors"]),
         check="none",
     ).options
-    engine, scores = EmulatorEngine(folder / "artifact", options), ScoreRange()
+    engine, scores = engine_for(folder / "artifact", options), ScoreRange()
     for state in engine._states:
         state.scores = scores
     run = draw_run(dice, options, config["vocab_size"], engine.emulator.recipe.left_padding)
@@ -154,7 +154,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     transformers.logging.disable_progress_bar()
-    library, results, refused, overflowed, parted = NeuronLibrary(), defaultdict(list), 0, 0, 0
+    library, results, refused, overflowed, parted = TARGET.runtime(Machine()), defaultdict(list), 0, 0, 0
     with library._connect() as worker:
         library._connect = lambda: nullcontext(worker)  # starting a worker takes longer than a draw
         for number in itertools.count():

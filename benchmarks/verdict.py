@@ -17,10 +17,9 @@ import transformers
 
 import llmconv
 from llmconv.policies.binding import open_source
-from llmconv.runtimes.emulation import EmulatorEngine
 from llmconv.validate.probes import Texts
 from tests import faults, tiny
-from tests.converting import attempt
+from tests.converting import attempt, engine_for
 from tests.drawing import draw
 from tests.editing import Editor
 
@@ -53,7 +52,7 @@ class Baselines:
     def alarms(self, folder, options):
         """An artifact that does not load sets off all of them."""
         try:
-            logits = EmulatorEngine(folder, options).step(self.ids, torch.ones_like(self.ids))[:, self.prompt - 1 : -1]
+            logits = engine_for(folder, options).step(self.ids, torch.ones_like(self.ids))[:, self.prompt - 1 : -1]
         except llmconv.ArtifactError:
             logits = torch.full_like(self.logits, float("nan"))
         same_text = logits.isfinite().all() and torch.equal(logits.argmax(-1), self.ids[:, self.prompt :])

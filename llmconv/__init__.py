@@ -1,4 +1,4 @@
-"""Convert causal language models for AWS Neuron and DeepSpeed, and check the result before it is published.
+"""Convert causal language models for inference runtimes, and check the result before it is published.
 
 The names in `__all__` are the public API. Every module is private.
 """
@@ -6,13 +6,14 @@ The names in `__all__` are the public API. Every module is private.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from llmconv import targets as _targets  # noqa: F401  (registers their options, which every manifest holds)
 from llmconv.errors import ArtifactError, InputError, LlmconvError, MachineError, UnsupportedError
 from llmconv.version import __version__
 
 if TYPE_CHECKING:
     from llmconv.pipeline.api import check, to_deepspeed, to_neuron
+    from llmconv.pipeline.loading import load
     from llmconv.report import Finding, Place, Report
-    from llmconv.runtimes.loaded import load
 
 __all__ = [
     "ArtifactError",
@@ -34,7 +35,7 @@ __all__ = [
 _HOMES = {
     **dict.fromkeys(("check", "to_deepspeed", "to_neuron"), "llmconv.pipeline.api"),
     **dict.fromkeys(("Finding", "Place", "Report"), "llmconv.report"),
-    "load": "llmconv.runtimes.loaded",
+    "load": "llmconv.pipeline.loading",
 }
 
 

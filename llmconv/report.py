@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from llmconv.options import Level, Options
+from llmconv.options import AnyOptions, Level
 
 Verdict = Literal["pass", "warn", "fail", "unchecked", "error"]
 Severity = Literal["info", "warning", "error"]
@@ -31,6 +31,8 @@ class Place(BaseModel):
 
 
 class Finding(BaseModel):
+    """One thing that a check or a step found. `code` is a stable name for its kind."""
+
     code: str
     severity: Severity
     message: str
@@ -46,6 +48,8 @@ class Rewrite(BaseModel):
 
 
 class SourceIdentity(BaseModel):
+    """Which checkpoint an artifact was made from."""
+
     location: str  # a Hub id, or a folder's absolute path
     revision: str | None = None  # the commit, for a Hub id
     model_type: str
@@ -62,7 +66,7 @@ class StageError(BaseModel):
 
 
 class LayerFigures(BaseModel):
-    """None stands for a figure that does not apply, or is not finite."""
+    """One layer's figures. None stands for one that does not apply, or is not finite."""
 
     layer: int
     half_ratio: float | None = None  # the median error at the real dtype, over the source layer's own
@@ -89,6 +93,8 @@ class RuntimeRun(BaseModel):
 
 
 class Report(BaseModel):
+    """All that is known of an artifact. `docs/commands.md` describes the fields."""
+
     verdict: Verdict
     artifact: str | None = None
     evidence: list[Level] = []
@@ -97,19 +103,15 @@ class Report(BaseModel):
     findings: list[Finding] = []
     precision: Precision | None = None
     source: SourceIdentity | None = None
-    options: Options | None = None
+    options: AnyOptions | None = None
     rewrites: list[Rewrite] = []
     stages: list[StageError] = []
     layers: list[LayerFigures] = []
     runs: list[RuntimeRun] = []
+    thorough: bool = False  # every probe was checked at every layer, to the last position
     not_checked: list[str] = []
     limits: list[str] = []
     load_lines: str | None = None  # Python that loads the artifact
     report_file: str | None = None
     up_to_date: bool = False
     plan: dict[str, list[str]] | None = None  # after --dry-run: each file, and the tensors that it would hold
-
-
-def verdict_of(findings: list[Finding]) -> Verdict:
-    severities = {finding.severity for finding in findings}
-    return "fail" if "error" in severities else "warn" if "warning" in severities else "pass"

@@ -1,4 +1,4 @@
-"""Converts and runs models in the same words for both targets."""
+"""Converts and runs models in the same words for every target."""
 
 import json
 from pathlib import Path
@@ -8,16 +8,16 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import llmconv
-from llmconv.runtimes.emulation import EmulatorEngine
+from llmconv.emulation.engine import EmulatorEngine
+from llmconv.targets.planning import open_emulator
 
 GOLDEN = Path(__file__).parent / "golden"
 
 
 def attempt(source, output, target, degree=1, dtype=None, length=None, check="emulator", **options):
     try:
-        if target == "neuron":
-            return llmconv.to_neuron(source, output, tp=degree, amp=dtype, n_positions=length, check=check, **options)
-        return llmconv.to_deepspeed(source, output, mp=degree, dtype=dtype, max_tokens=length, check=check, **options)
+        convert = getattr(llmconv, f"to_{target}")
+        return convert(source, output, tp=degree, dtype=dtype, max_tokens=length, check=check, **options)
     except llmconv.ArtifactError as error:
         return error.report
 
@@ -30,8 +30,12 @@ def messages(report):
     return " ".join(finding.message for finding in report.findings)
 
 
+def engine_for(folder, options):
+    return EmulatorEngine(open_emulator(folder, options))
+
+
 def engine_of(report):
-    return EmulatorEngine(Path(report.artifact), report.options)
+    return engine_for(Path(report.artifact), report.options)
 
 
 def teacher_forced(engine, ids, mask, prompt_length):

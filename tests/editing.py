@@ -9,7 +9,7 @@ import torch
 
 from llmconv.policies.mappings import FusedQKV
 from llmconv.release.manifest import MANIFEST, digest_file, list_files, read_manifest
-from llmconv.runtimes.emulation import open_emulator
+from llmconv.targets.planning import open_emulator
 
 SPLIT_MAP = "pytorch_model.bin/key_to_filename.json"
 DEEPSPEED_NAMES = {
@@ -35,7 +35,7 @@ class Editor:
         self.neuron = self.options.target == "neuron"
         files = open_emulator(self.folder, self.options).files
         self.spec, self.policy = files.spec, files.policy
-        self.keys = {(entry.layer, entry.role): key for key, entry in self.policy.expected(self.spec).items()}
+        self.keys = {(weight.layer, weight.role): key for key, weight in self.policy.expected(self.spec).items()}
         self.documents = {name: json.loads((self.folder / name).read_text()) for name in self._document_names()}
         self.config = self.documents["config.json"]
         self.loaded = {}

@@ -6,7 +6,7 @@ import zlib
 import torch
 import transformers
 
-from llmconv.runtimes.neuron.classes import CLASSES
+from llmconv.targets.neuron.classes import CLASSES
 
 FAMILIES = ("gptj", "gpt2", "gpt_neo", "gpt_neox", "opt", "bloom", "llama", "mistral", "qwen2", "mixtral")
 NEURON_FAMILIES = tuple(family for family in FAMILIES if family != "qwen2")

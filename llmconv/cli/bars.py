@@ -14,6 +14,7 @@ _showing: list[str] = []  # a terminal has room for one live bar
 
 @contextmanager
 def show_step(title: str, total: int | None) -> Iterator[Advance]:
+    """Shows one step on standard error, and yields the function that advances it."""
     if _showing or not sys.stderr.isatty():
         started = time.monotonic()
         click.echo(f"{title}...", err=True)

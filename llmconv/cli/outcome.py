@@ -9,15 +9,14 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from llmconv import progress
-from llmconv.errors import LlmconvError, MachineError, machine_faults
-
-if TYPE_CHECKING:
-    from llmconv.report import Report
+from llmconv.errors import ArtifactError, LlmconvError, MachineError, machine_faults
+from llmconv.report import Finding, Report
+from llmconv.verdict import failed
 
 # Read when transformers and torch start, so only the command line can set them.
 ENVIRONMENT = {
@@ -28,11 +27,13 @@ ENVIRONMENT = {
 
 
 class Interrupted(LlmconvError):
+    """The user or a pipeline stopped the run."""
+
     exit_code = 130
 
 
 class Program(click.Group):
-    """With `--json`, even a mistyped flag is answered with one JSON object."""
+    """A group of commands that, with `--json`, answers even a mistyped flag with one JSON object."""
 
     def invoke(self, ctx: click.Context) -> Any:
         wants_json = "--json" in ctx.args
@@ -49,8 +50,8 @@ class Program(click.Group):
         return super().main(args, *rest, **options)
 
 
-def reporting(command: Callable[..., "Report"]) -> Callable[..., None]:
-    """For a command whose result is a Report. Takes over the options that say where the result goes."""
+def reporting(command: Callable[..., Report]) -> Callable[..., None]:
+    """Prints a command's `Report`, writes the files that its flags ask for, and exits with its code."""
 
     @functools.wraps(command)
     def run(as_json: bool, **arguments: Any) -> None:
@@ -83,7 +84,7 @@ def reporting(command: Callable[..., "Report"]) -> Callable[..., None]:
 
 
 def emit(work: Callable[[], Any], as_json: bool, show: Callable[[Any], None]) -> None:
-    """For a command whose result is plain data."""
+    """Runs `work`, and prints its plain result as JSON or through `show`."""
     from llmconv.cli import terminal
 
     try:
@@ -125,17 +126,15 @@ def _working() -> Iterator[None]:
             signal.signal(signal.SIGTERM, before)
 
 
-def _failure(error: LlmconvError) -> "Report":
-    from llmconv.report import Finding, Report
-
+def _failure(error: LlmconvError) -> Report:
     findings = [Finding(code=error.code, severity="error", message=error.message)]
-    return getattr(error, "report", None) or Report(
-        verdict="fail" if error.exit_code == 1 else "error", findings=findings
-    )
+    if isinstance(error, ArtifactError):
+        return error.report or failed(findings)
+    return Report(verdict="error", findings=findings)
 
 
 @machine_faults()
-def _write_files(report: "Report", files: dict[str, Path | None]) -> None:
+def _write_files(report: Report, files: dict[str, Path | None]) -> None:
     if not any(files.values()):
         return
     from llmconv.release import ci, html

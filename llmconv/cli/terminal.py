@@ -11,6 +11,7 @@ from typing import Any
 
 import click
 
+from llmconv.options import TARGET_OPTIONS
 from llmconv.release import wording
 from llmconv.report import Report
 
@@ -23,6 +24,7 @@ def show_error(message: str) -> None:
 
 
 def show_report(report: Report) -> None:
+    """Prints the verdict, one row for each fact and finding, and the lines that load the artifact."""
     if report.plan is not None:
         for path, tensors in report.plan.items():
             click.echo("\n  ".join(map(_one_line, [path, *tensors])))
@@ -43,7 +45,7 @@ def _rows(report: Report) -> Iterator[tuple[str, str]]:
     if report.artifact:
         yield "artifact", _near(report.artifact)
     if report.options:
-        yield "options", wording.flags(report.options).partition(" ")[2]
+        yield "options", report.options.flags()
     if report.evidence:
         hardware = "verified on hardware" if "device" in report.evidence else "not run on hardware"
         yield "evidence", ", ".join(report.evidence) + ("" if report.verdict == "fail" else f" ({hardware})")
@@ -64,6 +66,7 @@ def _rows(report: Report) -> Iterator[tuple[str, str]]:
 
 
 def show_inspection(found: dict[str, Any]) -> None:
+    """Prints what `inspect` found."""
     click.echo(
         f"{found['model_type']}, {found['parameters'] / 1e6:,.1f}M parameters, {found['dtype'] or 'no single dtype'}"
     )
@@ -82,8 +85,8 @@ def show_inspection(found: dict[str, Any]) -> None:
         _row("tensors", ", ".join(f"{count} in {dtype}" for dtype, count in found["dtypes"].items()))
         kinds = Counter(re.sub(r"\.\d+\.", ".N.", key) for key in found["dropped"])
         _row("dropped", ", ".join(f"{count} x {key}" for key, count in kinds.items()) or "nothing")
-    for target, flag in (("neuron", "--tp"), ("deepspeed", "--mp")):
-        fit = found["targets"][target]
+    for target, fit in found["targets"].items():
+        flag = TARGET_OPTIONS[target].flag("degree")
         if not fit["fits"]:
             _row(target, f"no. {fit['reason']}")
             continue
@@ -93,7 +96,7 @@ def show_inspection(found: dict[str, Any]) -> None:
         sizes = ", ".join(f"{size / 1e9:.3g} at {degree}" for degree, size in fit["memory"]["bytes_per_rank"].items())
         _row("", f"GB on each rank, with the KV cache for {fit['memory']['tokens']:,} tokens: {sizes}")
         if "instances" in fit:
-            _row("", ", ".join(f"{name} (--tp {tp})" for name, tp in fit["instances"].items()) or "none")
+            _row("", ", ".join(f"{name} ({flag} {tp})" for name, tp in fit["instances"].items()) or "none")
 
 
 def show_completion(completion: tuple[str, str]) -> None:
@@ -103,6 +106,7 @@ def show_completion(completion: tuple[str, str]) -> None:
 
 
 def show_abilities(abilities: list[tuple[str, bool, str]]) -> None:
+    """Prints what `doctor` found."""
     width = max(len(name) for name, _, _ in abilities)
     for name, there, detail in abilities:
         answer = click.style("yes" if there else "no ", fg="green" if there else "yellow")

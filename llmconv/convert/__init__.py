@@ -1,1 +1,1 @@
-"""Plans, rewrites, the writer, and the two targets."""
+"""The plan, the rewrites and repairs that shape it, and its writer. Nothing here names a target."""

@@ -1,9 +1,9 @@
 """An artifact as lazy data: what would be written, and why."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from math import prod
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +14,6 @@ from llmconv.options import Options
 from llmconv.policies.model import Lazy
 from llmconv.policies.spec import Spec
 from llmconv.report import Finding, Place, Rewrite
-from llmconv.runtimes.files import Name
 from llmconv.source.tensors import all_finite
 
 STRIP = 128  # columns that are transposed at a time
@@ -31,8 +30,20 @@ def _packed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return result
 
 
+class Name(NamedTuple):
+    """Identifies a tensor in an artifact."""
+
+    key: str
+    rank: int | None = None  # None where all ranks read the same tensor
+
+    def __str__(self) -> str:
+        return self.key if self.rank is None else f"{self.key} on rank {self.rank}"
+
+
 @dataclass(frozen=True)
 class Output:
+    """One tensor of the artifact."""
+
     name: Name
     place: Place
     value: Lazy
@@ -43,7 +54,7 @@ class Output:
         return prod(self.value.shape) * self.dtype.itemsize
 
     def load(self) -> Tensor:
-        """Contiguous, and alone in its storage, since torch.save writes all of a tensor's storage."""
+        """Computes the tensor, contiguous and alone in its storage, since torch.save writes a storage whole."""
         tensor = self.value.load(self.dtype)
         narrowed = self.value.computed or torch.finfo(tensor.dtype).max > torch.finfo(self.dtype).max
         whole = tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes
@@ -60,6 +71,8 @@ class Output:
 
 @dataclass(frozen=True)
 class WeightFile:
+    """One file of tensors. `tensor` and `state-dict` are written by torch.save."""
+
     path: str
     kind: Literal["tensor", "state-dict", "safetensors"]
     outputs: list[Output]
@@ -71,6 +84,8 @@ class WeightFile:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
+    """Everything that a target would write, and what the report should say of it."""
+
     options: Options
     spec: Spec  # the source's, after the rewrites: what the runtime has to compute
     runtime_class: str
@@ -80,6 +95,9 @@ class Plan:
     documents: dict[str, Any]  # JSON files, by path
     limits: list[str]
     load_lines: Callable[[str], str]  # from the artifact's folder
+    dropped: Mapping[str, str] = field(default_factory=dict)  # the roles that no file needs, each with the reason
+    until_device_run: Sequence[Finding] = ()  # warnings that a passing run on a device clears
+    on_precision_failure: Sequence[Finding] = ()  # advice to add if check 3 or 4 fails
 
     def outputs(self) -> Iterator[Output]:
         return (output for file in self.weights for output in file.outputs)

@@ -23,17 +23,19 @@ class Repairs(BaseModel):
 
     model_config = ConfigDict(frozen=True)
 
-    key_means: list[list[FiniteFloat]] | None = None  # for each layer and K channel; zero where rotary turns it
+    key_means: list[list[FiniteFloat]] | None = None  # for each layer and K channel; zero on the rotary channels
     centre_head: bool = False
 
     def __bool__(self) -> bool:
         return self.key_means is not None or self.centre_head
 
     def documents(self) -> dict[str, object]:
+        """The file that records the repairs, by its path, or nothing if there are none."""
         return {REPAIRS_FILE: self.model_dump()} if self else {}
 
 
 def read_repairs(folder: Path) -> Repairs:
+    """The repairs that an artifact records."""
     path = folder / REPAIRS_FILE
     try:
         return Repairs.model_validate_json(path.read_bytes()) if path.exists() else Repairs()
@@ -41,18 +43,19 @@ def read_repairs(folder: Path) -> Repairs:
         raise ArtifactError("unloadable", f"{path} is damaged. Convert the model again.") from error
 
 
-def still_channels(spec: Spec) -> Tensor:
+def non_rotary_channels(spec: Spec) -> Tensor:
     """Which of a layer's K channels rotary leaves alone."""
     return (torch.arange(spec.head_dim) >= (spec.rotary.dim if spec.rotary else 0)).repeat(spec.kv_heads)
 
 
 def repaired(model: Model, repairs: Repairs) -> Rewritten:
+    """Applies the repairs to the model."""
     rewrites = []
     if repairs.key_means is not None:
-        still = still_channels(model.spec)
-        if [len(means) for means in repairs.key_means] != [len(still)] * model.spec.layers:
+        non_rotary = non_rotary_channels(model.spec)
+        if [len(means) for means in repairs.key_means] != [len(non_rotary)] * model.spec.layers:
             raise ArtifactError("unloadable", f"{REPAIRS_FILE} does not fit this source. Check --source.")
-        means = torch.tensor(repairs.key_means) * still
+        means = torch.tensor(repairs.key_means) * non_rotary
         model = replace(model, layers=list(map(_centred_keys, model.layers, means)))
         why = (
             "Each head's mean key is subtracted from the K bias, to keep attention scores small. "
@@ -60,7 +63,9 @@ def repaired(model: Model, repairs: Repairs) -> Rewritten:
         )
         rewrites.append(Rewrite(name="centre-keys", description=why))
     if repairs.centre_head:
-        model = replace(model, ends=model.ends | {"head.weight": by_rows(model.ends["head.weight"], _less_mean_row)})
+        model = replace(
+            model, non_layer=model.non_layer | {"head.weight": by_rows(model.non_layer["head.weight"], _less_mean_row)}
+        )
         why = (
             "The mean row is subtracted from the output head, to keep logits small. Probabilities are unchanged, but "
             "raw logits are not: all of a token's logits move by the same amount."

@@ -7,17 +7,26 @@ any sum is taken in f64.
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from math import isclose
 
 import torch
 from torch import Tensor
 
 from llmconv.policies.model import Lazy, Model, Roles
-from llmconv.policies.spec import Shape
+from llmconv.policies.roles import Shape
+from llmconv.policies.spec import Spec
 from llmconv.report import Rewrite
 
 Rewritten = tuple[Model, list[Rewrite]]
 BLOCK = 2**20  # elements in f32 at a time
+
+
+def in_turn(model: Model, *steps: Callable[[Model], Rewritten]) -> Rewritten:
+    """Applies each rewrite to the result of the one before, and gathers the records of those that changed anything."""
+    applied: list[Rewrite] = []
+    for step in steps:
+        model, records = step(model)
+        applied += records
+    return model, applied
 
 
 def by_rows(source: Lazy, prepare: Callable[[Tensor], Callable[[Tensor, slice], Tensor]]) -> Lazy:
@@ -36,58 +45,91 @@ def by_rows(source: Lazy, prepare: Callable[[Tensor], Callable[[Tensor, slice], 
 
 
 def scaled(source: Lazy, factor: float) -> Lazy:
+    """Multiplies every value by `factor`."""
     return by_rows(source, lambda _: lambda block, rows: block * factor)
 
 
 def fold_scales(model: Model) -> Rewritten:
-    """For a runtime that always divides scores by the square root of the head size."""
+    """Folds each layer's attention scale into Q, for a runtime that knows only the usual one."""
     standard = model.spec.head_dim**-0.5
-    if all(isclose(scale, standard) for scale in model.spec.scales):
+    if "scale" not in model.spec.features():
         return model, []
     layers = [
         {role: scaled(lazy, scale / standard) if role.startswith("q.") else lazy for role, lazy in roles.items()}
         for roles, scale in zip(model.layers, model.spec.scales, strict=True)
     ]
-    spec = replace(model.spec, scales=(standard,) * model.spec.layers)
+    spec = model.spec.with_layers(scale=None)
     why = "The attention scale is folded into Q, since the runtime always divides by the square root of the head size."
-    return Model(spec, model.ends, layers), [Rewrite(name="fold-scale", description=why)]
+    return Model(spec, model.non_layer, layers), [Rewrite(name="fold-scale", description=why)]
 
 
 def fill_slots(model: Model, biases: frozenset[str]) -> Rewritten:
-    """For a runtime that demands biases and norm weights that the model lacks."""
+    """Adds neutral values for the biases and norm weights that a runtime demands and the model lacks."""
     spec = replace(model.spec, biases=biases, norm_affine=True)
     if spec == model.spec:
         return model, []
 
     def filled(roles: Roles, shapes: dict[str, Shape]) -> Roles:
-        dtype = model.ends["embed.weight"].dtype
+        dtype = model.non_layer["embed.weight"].dtype
         return {r: roles.get(r) or Lazy.filled(shape, r.endswith("weight"), dtype) for r, shape in shapes.items()}
 
     added = [f"{name} bias" for name in sorted(biases - model.spec.biases)]
     added += [] if model.spec.norm_affine else ["norm weights"]
     why = f"The runtime's class demands what this model lacks ({', '.join(added)}), so neutral values are written."
     layers = [filled(roles, spec.layer_shapes()) for roles in model.layers]
-    return Model(spec, filled(model.ends, spec.end_shapes()), layers), [Rewrite(name="fill-slots", description=why)]
+    return Model(spec, filled(model.non_layer, spec.non_layer_shapes()), layers), [
+        Rewrite(name="fill-slots", description=why)
+    ]
 
 
-def gptj_as_neox(model: Model) -> Rewritten:
-    """Two norms for one, rotary channels in halves, and no head bias."""
-    spec, rotary = model.spec, model.spec.rotary
-    assert rotary is not None
-    order = torch.cat([torch.arange(rotary.dim).view(-1, 2).T.flatten(), torch.arange(rotary.dim, spec.head_dim)])
-    rows = (torch.arange(spec.heads)[:, None] * spec.head_dim + order).flatten()
+def copy_shared_norm(model: Model) -> Rewritten:
+    """Gives attention and the MLP a norm each, for a runtime whose parallel residual has two."""
+    if model.spec.wiring != "parallel-shared-norm":
+        return model, []
     layers = [
-        roles
-        | {role: roles[role].moved(partial(torch.index_select, dim=0, index=rows)) for role in ("q.weight", "k.weight")}
-        | {"mlp_norm.weight": roles["attn_norm.weight"], "mlp_norm.bias": roles["attn_norm.bias"]}
+        roles | {r.replace("attn_", "mlp_"): lazy for r, lazy in roles.items() if r.startswith("attn_norm.")}
         for roles in model.layers
     ]
+    why = "Attention and the MLP share one norm, and the runtime has one for each, so it is written twice."
+    spec = replace(model.spec, wiring="parallel")
+    return Model(spec, model.non_layer, layers), [Rewrite(name="copy-norm", description=why)]
+
+
+def pair_rotary_in_halves(model: Model) -> Rewritten:
+    """Reorders the channels of Q and K, for a runtime whose rotary positions pair each half with the other."""
+    spec, rotary = model.spec, model.spec.rotary
+    if rotary is None or not rotary.interleaved:
+        return model, []
+    order = torch.cat([torch.arange(rotary.dim).view(-1, 2).T.flatten(), torch.arange(rotary.dim, spec.head_dim)])
+
+    def reordered(lazy: Lazy) -> Lazy:
+        rows = (torch.arange(0, lazy.shape[0], spec.head_dim)[:, None] + order).flatten()
+        return lazy.moved(partial(torch.index_select, dim=0, index=rows))
+
+    layers = [
+        {role: reordered(lazy) if role.startswith(("q.", "k.")) else lazy for role, lazy in roles.items()}
+        for roles in model.layers
+    ]
+    why = "The rotary channels of Q and K are reordered, since the runtime pairs halves and the model neighbours."
+    spec = spec.with_layers(rotary=replace(rotary, interleaved=False))
+    return Model(spec, model.non_layer, layers), [Rewrite(name="rotary-in-halves", description=why)]
+
+
+def can_fold_head_bias(spec: Spec) -> bool:
+    """Whether an affine LayerNorm feeds the head directly, as `fold_head_bias` needs."""
+    return spec.norm == "layer" and spec.final_norm and spec.norm_affine and not spec.projected_dim
+
+
+def fold_head_bias(model: Model) -> Rewritten:
+    """Folds the final LayerNorm and the head's bias into the head, for a runtime whose head has no bias."""
+    spec = model.spec
+    if "head" not in spec.biases or not can_fold_head_bias(spec):
+        return model, []
+    folded = [model.non_layer[role] for role in ("final_norm.weight", "final_norm.bias", "head.bias")]
 
     def fold(_: Tensor) -> Callable[[Tensor, slice], Tensor]:
         # A normalised vector sums to zero. With a norm bias of ones, a constant added to a row acts as its bias.
-        gain, shift, bias = (
-            model.ends[role].load(torch.float32) for role in ("final_norm.weight", "final_norm.bias", "head.bias")
-        )
+        gain, shift, bias = (lazy.load(torch.float32) for lazy in folded)
         difference = shift.double() - gain.double()
 
         def compute(block: Tensor, rows: slice) -> Tensor:
@@ -96,36 +138,35 @@ def gptj_as_neox(model: Model) -> Rewritten:
 
         return compute
 
-    ones = Lazy.filled((spec.hidden,), 1, model.ends["final_norm.weight"].dtype)
-    ends = {"embed.weight": model.ends["embed.weight"], "final_norm.weight": ones, "final_norm.bias": ones}
-    ends["head.weight"] = by_rows(model.ends["head.weight"], fold)
-    neox = replace(
-        spec, wiring="parallel", rotary=replace(rotary, interleaved=False), biases=spec.biases - {"head"}, tied=False
-    )
-    why = (
-        "GPT-J is written as GPT-NeoX, because the library's GPT-J graph has a wrong attention mask and ignores "
-        "padding. Load it with GPTNeoXForSampling: code that uses GPTJForSampling will not work."
-    )
-    return Model(neox, ends, layers), [Rewrite(name="gptj-as-neox", description=why)]
+    ones = Lazy.filled((spec.hidden,), 1, folded[0].dtype)
+    non_layer = {role: lazy for role, lazy in model.non_layer.items() if role != "head.bias"}
+    non_layer |= {"final_norm.weight": ones, "final_norm.bias": ones}
+    non_layer["head.weight"] = by_rows(model.non_layer["head.weight"], fold).made_from(*folded)
+    why = "The runtime's head has no bias, so the bias and the final norm's weights are folded into the head."
+    unbiased = replace(spec, biases=spec.biases - {"head"}, tied=False)
+    return Model(unbiased, non_layer, model.layers), [Rewrite(name="fold-head-bias", description=why)]
 
 
 def drop_windows(model: Model, length: int) -> Rewritten:
-    """For a runtime with no windows. The caller has made sure that none is shorter than `length`."""
+    """Makes local attention global. The caller has made sure that no window is shorter than `length`."""
     if not any(model.spec.windows):
         return model, []
     why = f"Local attention is written as global, which is the same thing up to the limit of {length} positions."
-    spec = replace(model.spec, windows=(None,) * model.spec.layers)
-    ends = model.ends
+    spec = model.spec.with_layers(window=None)
+    non_layer = model.non_layer
     if spec.positions == "learned":
         # With the table cut at the window, the library refuses a longer n_positions, and does not go wrong in silence.
         rows = min(filter(None, (spec.max_positions, *model.spec.windows)))
         spec = replace(spec, max_positions=rows)
-        shape = spec.end_shapes()["positions.weight"]
-        ends = ends | {"positions.weight": ends["positions.weight"].moved(lambda table: table[: shape[0]], shape)}
-    return Model(spec, ends, model.layers), [Rewrite(name="inside-window", description=why)]
+        shape = spec.non_layer_shapes()["positions.weight"]
+        non_layer = non_layer | {
+            "positions.weight": non_layer["positions.weight"].moved(lambda table: table[: shape[0]], shape)
+        }
+    return Model(spec, non_layer, model.layers), [Rewrite(name="inside-window", description=why)]
 
 
 def repeat_kv_heads(model: Model, kv_heads: int) -> Rewritten:
+    """Repeats each key-value head in place until there are `kv_heads`."""
     spec, times = model.spec, kv_heads // model.spec.kv_heads
     if times == 1:
         return model, []
@@ -141,4 +182,6 @@ def repeat_kv_heads(model: Model, kv_heads: int) -> Rewritten:
         for roles in model.layers
     ]
     why = f"The {spec.kv_heads} key-value heads are repeated to {kv_heads}, so that each rank has whole heads."
-    return Model(replace(spec, kv_heads=kv_heads), model.ends, layers), [Rewrite(name="repeat-kv", description=why)]
+    return Model(replace(spec, kv_heads=kv_heads), model.non_layer, layers), [
+        Rewrite(name="repeat-kv", description=why)
+    ]

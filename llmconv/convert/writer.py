@@ -11,7 +11,6 @@ import safetensors.torch
 import torch
 
 from llmconv import progress
-from llmconv.convert.neuron_config import TOKEN_IDS
 from llmconv.convert.plan import Plan, WeightFile
 from llmconv.release.manifest import FileDigest
 from llmconv.source.checkpoint import Checkpoint
@@ -19,10 +18,11 @@ from llmconv.source.checkpoint import Checkpoint
 THREADS = 4
 BYTES_IN_FLIGHT = 420 * 2**20  # of output; a larger file is written alone
 GENERATION_CONFIG = "generation_config.json"
+TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 def write(plan: Plan, checkpoint: Checkpoint, folder: Path) -> dict[str, FileDigest]:
-    """Returns the digests of the weight files."""
+    """Writes the plan and the source's other files, and returns the digests of the weight files."""
     for path, content in side_files(plan, checkpoint).items():
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
         if isinstance(content, Path):

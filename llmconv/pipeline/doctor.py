@@ -1,18 +1,17 @@
 """Which checks this machine can run, and how to get the rest."""
 
 from importlib.metadata import version
-from pathlib import Path
 
-from llmconv.runtimes.deepspeed.installation import diagnose
-from llmconv.runtimes.neuron.library import NeuronLibrary
+from llmconv.targets import all_targets
+from llmconv.targets.runtime import Machine
 from llmconv.validate.levels import check_device
 
 
-def examine(neuron_python: Path | None) -> list[tuple[str, bool, str]]:
+def examine(machine: Machine) -> list[tuple[str, bool, str]]:
     """For each ability: its name, whether it is there, and the detail or the fix."""
     versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers"))
-    return [
-        ("emulator", True, f"on the {'GPU' if check_device().type == 'cuda' else 'CPU'}, with {versions}"),
-        *((f"neuron {what}", there, detail) for what, there, detail in NeuronLibrary(neuron_python).diagnose()),
-        *((f"deepspeed {what}", there, detail) for what, there, detail in diagnose()),
-    ]
+    abilities = [("emulator", True, f"on the {'GPU' if check_device().type == 'cuda' else 'CPU'}, with {versions}")]
+    for target in all_targets():
+        if runtime := target.runtime(machine):
+            abilities += [(f"{target.name} {what}", there, detail) for what, there, detail in runtime.diagnose()]
+    return abilities

@@ -2,30 +2,27 @@
 
 from collections import Counter
 from contextlib import suppress
-from dataclasses import replace
-from math import lcm, prod
 from pathlib import Path
 from typing import Any
 
-from llmconv.convert import deepspeed, neuron, neuron_limits
-from llmconv.dtypes import TORCH_DTYPES, short_name
+from llmconv.dtypes import short_name
+from llmconv.emulation.files import CONFIG, spec_of
 from llmconv.errors import InputError, UnsupportedError
-from llmconv.options import Dtype, Options, parse_dtype
-from llmconv.pipeline.choices import default_length
+from llmconv.options import Dtype, parse_dtype
 from llmconv.policies import MODEL_TYPES
 from llmconv.policies.binding import open_source
 from llmconv.policies.spec import Spec
-from llmconv.runtimes.deepspeed.bounds import workspace_bytes
-from llmconv.runtimes.deepspeed.files import rank_shapes
-from llmconv.runtimes.files import CONFIG, spec_of
-from llmconv.runtimes.neuron.instances import INSTANCES, choose_degree, core_bytes
 from llmconv.source.checkpoint import WEIGHT_FILES
 from llmconv.source.config import check_model_kind, read_json
 from llmconv.source.location import locate
 from llmconv.source.shards import read_index
+from llmconv.targets import all_targets
+from llmconv.targets.base import Target
+from llmconv.targets.planning import default_length, fit_of
 
 
 def inspect_model(model: str, revision: str | None) -> dict[str, Any]:
+    """The object that `inspect --json` prints. Reads headers only, and downloads no weights."""
     location, dtype = locate(model, revision), None
     stored: dict[str, Any] = {"dtypes": None, "dropped": None}
     if location.commit and not _downloaded(location.folder):
@@ -51,51 +48,25 @@ def inspect_model(model: str, revision: str | None) -> dict[str, Any]:
         **{name: getattr(spec, name) for name in described},
         "qkv_bias": "qkv" in spec.biases,
         "windows": list(spec.windows),
-        "targets": {"neuron": _neuron(model_type, spec, dtype or "f32"), "deepspeed": _deepspeed(spec, dtype or "f32")},
+        "targets": {target.name: _fit(target, model_type, spec, dtype or "f32") for target in all_targets()},
     }
 
 
 def _downloaded(folder: Path) -> bool:
-    entry = next((folder / name for name in WEIGHT_FILES if (folder / name).exists()), None)
-    shards = read_index(entry).values() if entry and entry.suffix == ".json" else ()
-    return entry is not None and all((folder / name).exists() for name in shards)
+    weights = next((folder / name for name in WEIGHT_FILES if (folder / name).exists()), None)
+    shards = read_index(weights).values() if weights and weights.suffix == ".json" else ()
+    return weights is not None and all((folder / name).exists() for name in shards)
 
 
-def _neuron(model_type: str, spec: Spec, dtype: Dtype) -> dict[str, Any]:
+def _fit(target: Target, model_type: str, spec: Spec, dtype: Dtype) -> dict[str, Any]:
+    """Memory is for one row of the default length."""
     try:
-        entry = neuron_limits.choose_class(model_type, spec, keep_architecture=False)
+        fit = fit_of(model_type, spec, target.Options(dtype=dtype))
     except UnsupportedError as error:
         return {"fits": False, "reason": error.message}
-
-    def computable(degree: int) -> bool:
-        return not neuron_limits.degree_obstacle(entry, spec, degree)
-
-    longest, instances = neuron_limits.longest(entry, spec), {}
-    for name in INSTANCES:
-        with suppress(UnsupportedError):
-            instances[name] = choose_degree(name, spec, dtype, default_length(longest), 1, None, computable)
-    degrees = list(filter(computable, neuron.DEGREES))
-    sizes = {degree: core_bytes(spec, dtype, default_length(longest), 1, degree) for degree in degrees}
-    return _fit(sizes, longest) | {"runtime_class": entry.name, "instances": instances}
-
-
-def _deepspeed(spec: Spec, dtype: Dtype) -> dict[str, Any]:
-    try:
-        deepspeed.refuse_what_kernels_lack(spec)
-    except UnsupportedError as error:
-        return {"fits": False, "reason": error.message}
-    longest, sizes = deepspeed.longest(spec), {}
-    for degree in deepspeed.degrees(spec):
-        # Every rank holds the embedding and the head whole. The workspace holds the KV cache.
-        cut = replace(spec, kv_heads=lcm(spec.kv_heads, degree))
-        layers = spec.layers * sum(map(prod, rank_shapes(cut, degree).values()))
-        options = Options(target="deepspeed", degree=degree, dtype=dtype, max_length=default_length(longest))
-        weights = (replace(spec, layers=0).parameters() + layers) * TORCH_DTYPES[dtype].itemsize
-        sizes[degree] = weights + workspace_bytes(cut, options, 1, options.max_length)
-    return _fit(sizes, longest)
-
-
-def _fit(sizes: dict[int, int], longest: int | None) -> dict[str, Any]:
-    """`sizes` are for one row of the default length."""
-    memory = {"tokens": default_length(longest), "bytes_per_rank": sizes}
-    return {"fits": True, "degrees": list(sizes), "max_length": longest, "memory": memory}
+    options = target.Options(dtype=dtype).model_copy(update={"max_length": default_length(fit.max_length)})
+    sizes = {degree: fit.bytes_per_rank(options.model_copy(update={"degree": degree})) for degree in fit.degrees}
+    memory = {"tokens": options.max_length, "bytes_per_rank": sizes}
+    optional = {"runtime_class": fit.runtime_class, "instances": target.instances(spec, fit, options)}
+    found = {"fits": True, "degrees": list(sizes), "max_length": fit.max_length, "memory": memory}
+    return found | {name: value for name, value in optional.items() if value is not None}

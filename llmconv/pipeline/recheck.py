@@ -1,73 +1,75 @@
 """Validates an artifact that already exists, as its files are."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from llmconv.convert.repairs import read_repairs
-from llmconv.errors import ArtifactError, InputError, UnsupportedError
-from llmconv.options import Options, parse_dtype
-from llmconv.pipeline.choices import checked
-from llmconv.pipeline.foreign import foreign_subject
-from llmconv.pipeline.verdict import conclude
+from llmconv.errors import ArtifactError, InputError, UnsupportedError, machine_faults
+from llmconv.options import Options, given_fields, loading_keywords
+from llmconv.pipeline.recording import record_if_due
+from llmconv.pipeline.reporting import conclude
+from llmconv.pipeline.request import Where, take_check_options
 from llmconv.policies.binding import Source, open_source
 from llmconv.release.manifest import MANIFEST, Manifest, read_manifest
-from llmconv.release.seal import record
 from llmconv.release.verify import digest_findings
 from llmconv.report import Finding, Report
-from llmconv.runtimes.deepspeed.files import NON_TP
-from llmconv.runtimes.files import CONFIG
-from llmconv.validate.levels import real_runtime, require_level
-from llmconv.validate.method import Method
-from llmconv.validate.subject import Subject
+from llmconv.targets import all_targets
+from llmconv.targets.base import Target
+from llmconv.validate.artifact import ArtifactUnderTest
+from llmconv.validate.levels import require_level
+from llmconv.validate.options import CheckOptions
 from llmconv.validate.validator import validate
+from llmconv.verdict import failed, judged
 
-STRENGTH = ("emulator", "graph", "device")
 
-
+@machine_faults()
 def recheck(
-    folder: Path, model: Any, revision: str | None, given: dict[str, Any], method: Method, recording: bool
+    artifact: Where, source: Where | None, revision: str | None, strict: bool, record: bool, **keywords: Any
 ) -> Report:
-    """`given` holds the Options fields that the user named, or None for each."""
-    if method.level == "none":
+    """Compares a folder with its source. `keywords` are the command's other flags. A failure is the verdict."""
+    folder, check_options = Path(artifact), take_check_options(keywords)
+    given = given_fields(loading_keywords() | {"max_kl": ("max_kl",)}, keywords, "validate")
+    if check_options.level == "none":
         raise InputError("bad-option", "validate has nothing to do with --check none. `llmconv verify` checks digests.")
     if not folder.is_dir():
         raise InputError("no-artifact", f"{folder} is not a folder. Check the path.")
     manifest = read_manifest(folder) if (folder / MANIFEST).exists() else None
     if manifest is None:
-        source, findings = _foreign_source(folder, model, revision, recording), []
+        target = _foreign_target(folder, source is not None, record)
+        opened, findings = open_source(source or ".", revision), []
     else:
-        options = _options(folder, manifest, given)
-        source = open_source(model, revision) if model is not None else _recorded_source(manifest)
+        options = _recorded_options(folder, manifest, given)
+        opened = _recorded_source(manifest) if source is None else open_source(source, revision)
         findings = digest_findings(folder, manifest)
     try:
         if manifest is None:
-            subject, findings = foreign_subject(folder, source, given)
+            found = target.foreign(folder, opened, given)
+            tested, findings = ArtifactUnderTest.from_another_tool(opened, folder, found), found.findings
         else:
-            subject = Subject.converted(source, folder, options, read_repairs(folder))
+            tested = ArtifactUnderTest.converted(opened, folder, options, read_repairs(folder))
     except (ArtifactError, UnsupportedError) as error:  # the second: these files cannot be this source's
-        findings.append(Finding(code=error.code, severity="error", message=error.message, check="structure"))
-        return Report(
-            verdict="fail", artifact=str(folder.resolve()), findings=findings, source=source.checkpoint.identity
+        report = failed(
+            [*findings, Finding(code=error.code, severity="error", message=error.message, check="structure")]
         )
+        return report.model_copy(update={"artifact": str(folder.resolve()), "source": opened.checkpoint.identity})
+    report = _checked(tested, check_options, findings)
+    if manifest and record:
+        report.findings.append(record_if_due(folder, report, manifest))
+    report.artifact, report.load_lines = str(folder.resolve()), tested.plan.load_lines(str(folder))
+    return judged(report, strict=strict)
 
-    report = _judged(subject, method, findings)
-    if manifest and recording:
-        report.findings.append(_recorded(folder, report, manifest))
-    report.artifact, report.load_lines = str(folder.resolve()), subject.plan.load_lines(str(folder))
-    return report
 
-
-def _options(folder: Path, manifest: Manifest, given: dict[str, Any]) -> Options:
+def _recorded_options(folder: Path, manifest: Manifest, given: Mapping[str, Any]) -> Options:
     fields = manifest.options.model_dump()
-    given = {name: parse_dtype(v) if name == "dtype" else v for name, v in given.items() if v is not None}
     for name, value in given.items():
-        if name != "max_kl" and value != fields[name]:
+        if name != "max_kl" and value != fields.get(name):
             raise InputError(
                 "bad-option",
-                f"{folder} was built with {name} {fields[name]}, and not {value}. --tp, --amp, --n-positions and "
-                "--batch-size are for folders with no manifest: leave them out, or convert again.",
+                f"{folder} was built with {name} {fields.get(name)}, and not {value}. {manifest.options.flag(name)} "
+                "is for folders with no manifest: leave it out, or convert again.",
             )
-    return checked(**fields | given)
+    return manifest.options.checked(**{**fields, **given})
 
 
 def _recorded_source(manifest: Manifest) -> Source:
@@ -79,43 +81,23 @@ def _recorded_source(manifest: Manifest) -> Source:
     return open_source(identity.location, identity.revision)
 
 
-def _judged(subject: Subject, method: Method, findings: list[Finding]) -> Report:
-    plan = subject.plan
-    if method.level in ("graph", "device"):
-        require_level(method.level, real_runtime(plan.options, method.neuron_python), plan.spec, plan.options)
-    method.require_tokenizer(subject.source.checkpoint.tokenizer())
-    checks, _ = validate(subject, method)
-    subject.source.checkpoint.check_unchanged()
-    checks.findings += findings
-    return conclude(checks, subject.source, plan)
-
-
-def _recorded(folder: Path, report: Report, manifest: Manifest) -> Finding:
-    """A failure is always recorded, and stays, unless it may only mean that these are the wrong files or source."""
-    new, old = (max(map(STRENGTH.index, result.evidence), default=-1) for result in (report, manifest))
-    if any(f.severity == "error" and f.check in ("digests", "structure") for f in report.findings):
-        reason = "the files are not those of the manifest and the source"
-    elif report.verdict != "fail" and manifest.verdict == "fail":
-        reason = "it has failed an earlier check, and only a new conversion clears that"
-    elif report.verdict != "fail" and (
-        new < old or (new == old and (report.verdict, manifest.verdict) == ("pass", "warn"))
-    ):
-        reason = (
-            f"its verdict, {manifest.verdict}, rests on evidence that is no weaker ({', '.join(manifest.evidence)})"
-        )
-    else:
-        record(folder, report.model_copy(update={"source": manifest.source}), checked=manifest)
-        return Finding(code="recorded", severity="info", message="This result is now recorded in the artifact.")
-    return Finding(code="not-recorded", severity="info", message=f"The artifact was left as it is: {reason}.")
-
-
-def _foreign_source(folder: Path, model: Any, revision: str | None, recording: bool) -> Source:
-    if (folder / NON_TP).exists() or not (folder / CONFIG).exists():
-        advice = "and is no Neuron checkpoint. Check the path, or convert again"
+def _foreign_target(folder: Path, has_source: bool, recording: bool) -> Target:
+    target = next((each for each in all_targets() if each.recognises(folder)), None)
+    if target is None:
+        advice = "and is in no layout that llmconv can check without one. Check the path, or convert again"
     elif recording:
         advice = "so there is nothing to record in. Leave out --record"
-    elif model is None:
+    elif not has_source:
         advice = "so its source is unknown. Give it with --source"
     else:
-        return open_source(model, revision)
+        return target
     raise InputError("no-manifest", f"{folder} has no {MANIFEST}, {advice}.")
+
+
+def _checked(tested: ArtifactUnderTest, check_options: CheckOptions, findings: list[Finding]) -> Report:
+    require_level(check_options, tested.plan.spec, tested.plan.options)
+    check_options.require_tokenizer(tested.source.checkpoint.tokenizer())
+    checks, _ = validate(tested, check_options)
+    tested.source.checkpoint.check_unchanged()
+    checks.findings += findings
+    return conclude(checks, tested.source, tested.plan)

@@ -10,7 +10,7 @@ MODEL_TYPES = tuple(sorted(module.name for module in pkgutil.iter_modules(famili
 
 
 def policy_for(model_type: str) -> Policy:
-    """`model_type` must be one of MODEL_TYPES. Each family is imported alone, so none can break another."""
+    """The policy for one of MODEL_TYPES. Each family is imported alone, so none can break another."""
     if model_type not in MODEL_TYPES:
         raise KeyError(model_type)
     return importlib.import_module(f"{families.__name__}.{model_type}").POLICY

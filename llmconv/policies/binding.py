@@ -13,7 +13,7 @@ from llmconv.errors import InputError
 from llmconv.options import Dtype
 from llmconv.policies import MODEL_TYPES, policy_for
 from llmconv.policies.model import Lazy, Model
-from llmconv.policies.policy import Entry, Policy
+from llmconv.policies.policy import Policy, StoredWeight
 from llmconv.policies.spec import Spec
 from llmconv.source.checkpoint import Checkpoint, open_checkpoint
 
@@ -23,6 +23,8 @@ WRONG_CONFIG = "Check that config.json belongs to these weights, and that the ch
 
 @dataclass(frozen=True)
 class Source:
+    """A checkpoint, and the model that its policy reads from it."""
+
     checkpoint: Checkpoint
     model: Model
     dropped: tuple[str, ...] = ()  # stored buffers
@@ -31,8 +33,8 @@ class Source:
     def model_type(self) -> str:
         return self.checkpoint.identity.model_type
 
-    def stored_dtype(self) -> Dtype:
-        """The dtype of the layer matrices, whatever the config claims."""
+    def stored_dtype(self, flag: str = "--dtype") -> Dtype:
+        """The dtype of the layer matrices, whatever the config claims. If they disagree, the error names `flag`."""
         found = {lazy.dtype: lazy.origin for roles in self.model.layers for lazy in roles.values() if lazy.shape[1:]}
         for name, dtype in TORCH_DTYPES.items():
             if set(found) == {dtype}:
@@ -41,12 +43,12 @@ class Source:
         raise InputError(
             "ambiguous-dtype",
             f"The layer matrices are stored as {examples}, so there is no dtype to keep. "
-            "Choose f32, f16 or bf16 with --amp (Neuron) or --dtype (DeepSpeed).",
+            f"Choose f32, f16 or bf16 with {flag}.",
         )
 
 
 def open_source(model: str | os.PathLike[str], revision: str | None = None, *, headers_only: bool = False) -> Source:
-    """With `headers_only`, stored masks and tied matrices go unread, so the result is fit only to be described."""
+    """Opens a folder or a Hub id. `headers_only` reads no tensor, and gives a source fit only to describe."""
     checkpoint = open_checkpoint(
         model, revision, supported=MODEL_TYPES, vet=lambda config: policy_for(config.model_type).describe(config)
     )
@@ -74,7 +76,7 @@ def open_source(model: str | os.PathLike[str], revision: str | None = None, *, h
         return lazies[keys[key]]
 
     layers = [policy.read_layer(spec, index, find) for index in range(spec.layers)]
-    return Source(checkpoint, Model(spec, policy.read_ends(spec, find), layers), tuple(buffers))
+    return Source(checkpoint, Model(spec, policy.read_non_layer(spec, find), layers), tuple(buffers))
 
 
 def _full_keys(checkpoint: Checkpoint, policy: Policy) -> dict[str, str]:
@@ -132,7 +134,7 @@ def _tied_head(checkpoint: Checkpoint, embed: str, head: str) -> str:
     return embed if table.dtype == matrix.dtype else head
 
 
-def _check_names(checkpoint: Checkpoint, expected: dict[str, Entry], keys: dict[str, str], head: str) -> None:
+def _check_names(checkpoint: Checkpoint, expected: dict[str, StoredWeight], keys: dict[str, str], head: str) -> None:
     missing = [key for key in expected if key not in keys]
     unknown = [stored for key, stored in keys.items() if key not in expected]
     if missing == [head] and not unknown:
@@ -152,14 +154,14 @@ def _check_names(checkpoint: Checkpoint, expected: dict[str, Entry], keys: dict[
         )
 
 
-def _check_tensors(checkpoint: Checkpoint, expected: dict[str, Entry], keys: dict[str, str]) -> None:
-    for key, entry in expected.items():
+def _check_tensors(checkpoint: Checkpoint, expected: dict[str, StoredWeight], keys: dict[str, str]) -> None:
+    for key, weight in expected.items():
         stored = checkpoint.tensors[keys[key]]
-        if stored.shape != entry.value.shape:
+        if stored.shape != weight.value.shape:
             raise InputError(
                 "wrong-shape",
                 f"{keys[key]} in {stored.path.name} has shape {list(stored.shape)}, but config.json implies "
-                f"{list(entry.value.shape)}. {WRONG_CONFIG}",
+                f"{list(weight.value.shape)}. {WRONG_CONFIG}",
             )
         if stored.dtype not in (*TORCH_DTYPES.values(), torch.float64):
             raise InputError(

@@ -21,25 +21,28 @@ class Plain:
     transposed: bool = False  # GPT-2's Conv1D stores [in, out]
 
     def split(self, stored: Lazy, leaf: str, spec: Spec) -> Roles:
+        """The roles that one stored tensor holds. `leaf` is `weight` or `bias`."""
         return {f"{self.part}.{leaf}": stored}
 
     def fuse(self, roles: Roles, leaf: str, spec: Spec) -> Lazy:
+        """The stored tensor that holds these roles: the inverse of `split`."""
         return roles[f"{self.part}.{leaf}"]
 
     def read(self, find: Callable[[str], Lazy], wanted: set[str], spec: Spec) -> Roles:
+        """This module's roles among those `wanted`. `find` gives the tensor stored under a key."""
         roles: Roles = {}
         for leaf in LEAVES:
             if f"{self.part}.{leaf}" in wanted:
-                roles |= self.split(self._turned(find(f"{self.module}.{leaf}")), leaf, spec)
+                roles |= self.split(self._as_stored(find(f"{self.module}.{leaf}")), leaf, spec)
         return roles
 
     def write(self, roles: Roles, spec: Spec) -> Iterator[tuple[str, str, Lazy]]:
         """The key, the (first) role and the value of each stored tensor."""
         for leaf in LEAVES:
             if (role := f"{self.part}.{leaf}") in roles:
-                yield f"{self.module}.{leaf}", role, self._turned(self.fuse(roles, leaf, spec))
+                yield f"{self.module}.{leaf}", role, self._as_stored(self.fuse(roles, leaf, spec))
 
-    def _turned(self, lazy: Lazy) -> Lazy:
+    def _as_stored(self, lazy: Lazy) -> Lazy:
         return lazy.transposed() if self.transposed else lazy
 
 

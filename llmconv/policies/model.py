@@ -9,7 +9,10 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from llmconv.policies.spec import Shape, Spec
+from llmconv.policies.roles import Shape, cut_axis
+from llmconv.policies.spec import Spec
+
+Label = tuple[int | None, str]  # a role and its layer
 
 
 @dataclass(frozen=True)
@@ -25,13 +28,16 @@ class Lazy:
     origin: str  # that tensor's key, for messages
     load: Callable[[torch.dtype], Tensor]
     computed: bool = False  # made by arithmetic, and not only by moving values
+    sources: frozenset[Label] = frozenset()  # the source's roles that it is made from, once `Model.labelled` has run
 
     @staticmethod
     def stored(key: str, shape: Shape, dtype: torch.dtype, read: Callable[[], Tensor]) -> Lazy:
+        """A tensor that `read` takes from a file."""
         return Lazy(shape, dtype, key, lambda _: read())
 
     @staticmethod
     def filled(shape: Shape, value: float, dtype: torch.dtype) -> Lazy:
+        """A tensor in which every element is `value`."""
         return Lazy(shape, dtype, "a constant", lambda _: torch.full(shape, value, dtype=dtype))
 
     def moved(self, move: Callable[[Tensor], Tensor], shape: Shape | None = None) -> Lazy:
@@ -47,7 +53,17 @@ class Lazy:
         shape = (*self.shape[:dim], size, *self.shape[dim + 1 :])
         return self.moved(lambda tensor: tensor.narrow(dim, index * size, size), shape)
 
+    def made_from(self, *others: Lazy) -> Lazy:
+        """The same tensor, on record as also holding `others`. A rewrite says so of each role that it folds in."""
+        return replace(self, sources=self.sources.union(*(other.sources for other in others)))
+
+    def shard(self, role: str, rank: int, degree: int) -> Lazy:
+        """One rank's share of this tensor, when it is cut as `role` is."""
+        axis = cut_axis(role)
+        return self if axis is None else self.block(rank, degree, axis)
+
     def rounded(self, dtype: torch.dtype) -> Lazy:
+        """The same tensor, rounded to `dtype`."""
         return replace(self, dtype=dtype, load=lambda _: self.load(dtype).to(dtype))
 
 
@@ -59,7 +75,7 @@ def joined(parts: Sequence[Lazy], groups: int = 1) -> Lazy:
 
     shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
     origin = ", ".join(dict.fromkeys(part.origin for part in parts))
-    return Lazy(shape, parts[0].dtype, origin, load, any(part.computed for part in parts))
+    return Lazy(shape, parts[0].dtype, origin, load, any(part.computed for part in parts)).made_from(*parts)
 
 
 Roles = dict[str, Lazy]
@@ -67,14 +83,30 @@ Roles = dict[str, Lazy]
 
 @dataclass(frozen=True)
 class Model:
+    """A spec, and the weights that it calls for."""
+
     spec: Spec
-    ends: Roles  # the roles of Spec.end_shapes
+    non_layer: Roles  # the roles of Spec.non_layer_shapes
     layers: list[Roles]  # for each layer, the roles of Spec.layer_shapes
 
+    def by_label(self) -> dict[Label, Lazy]:
+        """Every role of every layer, and the non-layer ones."""
+        sections: list[tuple[int | None, Roles]] = [(None, self.non_layer), *enumerate(self.layers)]
+        return {(layer, role): lazy for layer, roles in sections for role, lazy in roles.items()}
+
+    def labelled(self) -> Model:
+        """Marks each tensor with its role, so that a plan can be held to account for all of them."""
+        marked: dict[int, Lazy] = {}  # a tied head stays one object with the embedding
+        for label, lazy in self.by_label().items():
+            so_far = marked[id(lazy)].sources if id(lazy) in marked else frozenset()
+            marked[id(lazy)] = replace(lazy, sources=so_far | {label})
+        non_layer, *layers = ({r: marked[id(v)] for r, v in roles.items()} for roles in (self.non_layer, *self.layers))
+        return Model(self.spec, non_layer, layers)
+
     def rounded(self, casts: Callable[[str], Sequence[torch.dtype]]) -> Model:
-        """With each role's values passed through the dtypes that `casts` gives for it."""
+        """Passes each role's values through the dtypes that `casts` gives for it."""
 
         def rounded(roles: Roles) -> Roles:
             return {role: reduce(Lazy.rounded, casts(role), lazy) for role, lazy in roles.items()}
 
-        return Model(self.spec, rounded(self.ends), [rounded(layer) for layer in self.layers])
+        return Model(self.spec, rounded(self.non_layer), [rounded(layer) for layer in self.layers])

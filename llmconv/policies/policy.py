@@ -8,10 +8,11 @@ import torch
 
 from llmconv.policies.mappings import Plain
 from llmconv.policies.model import Lazy, Model, Roles
-from llmconv.policies.spec import Shape, Spec
+from llmconv.policies.roles import Shape
+from llmconv.policies.spec import Spec
 
 
-class Entry(NamedTuple):
+class StoredWeight(NamedTuple):
     """A tensor as a family stores it."""
 
     key: str
@@ -22,7 +23,10 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
-    """Tables are in the order of transformers' state dict, which the file names of a split checkpoint follow."""
+    """How one family describes its model and stores its weights.
+
+    Tables are in the order of transformers' state dict, which the file names of a split checkpoint follow.
+    """
 
     describe: Callable[[Any], Spec]  # from transformers' config object; refuses what a Spec cannot express
     prefix: str  # of every key but the head's; checkpoints may leave it out
@@ -33,37 +37,41 @@ class Policy:
     after: Sequence[Plain]
     head: str = "lm_head"
     buffers: Sequence[str] = ()  # in a layer: no weights, but older transformers saved them
+    rope_keys: tuple[str, str] = ("rope_theta", "partial_rotary_factor")  # as transformers 4 spells them in the config
 
     def layer_prefix(self, index: int) -> str:
+        """What the keys of one layer start with."""
         return f"{self.prefix}{self.layer_list}.{index}."
 
-    def read_ends(self, spec: Spec, find: Callable[[str], Lazy]) -> Roles:
+    def read_non_layer(self, spec: Spec, find: Callable[[str], Lazy]) -> Roles:
+        """The roles outside the layers. `find` gives the tensor stored under a key."""
         table = [*self._under(self.prefix, [*self.before, *self.after]), Plain(self.head, "head")]
-        return _read(table, find, set(spec.end_shapes()), spec)
+        return _read(table, find, set(spec.non_layer_shapes()), spec)
 
     def read_layer(self, spec: Spec, index: int, find: Callable[[str], Lazy]) -> Roles:
+        """The roles of one layer."""
         return _read(self._layer_table(spec, index), find, set(spec.layer_shapes()), spec)
 
-    def entries(self, model: Model) -> Iterator[Entry]:
+    def stored_weights(self, model: Model) -> Iterator[StoredWeight]:
         """The model as this family stores it. Roles that the model lacks are left out."""
         sections: list[tuple[list[Plain], Roles, int | None]] = [
-            (self._under(self.prefix, self.before), model.ends, None),
+            (self._under(self.prefix, self.before), model.non_layer, None),
             *((self._layer_table(model.spec, index), roles, index) for index, roles in enumerate(model.layers)),
-            ([*self._under(self.prefix, self.after), Plain(self.head, "head")], model.ends, None),
+            ([*self._under(self.prefix, self.after), Plain(self.head, "head")], model.non_layer, None),
         ]
         for table, roles, layer in sections:
             for mapping in table:
                 for key, role, value in mapping.write(roles, model.spec):
-                    yield Entry(key, role, layer, value)
+                    yield StoredWeight(key, role, layer, value)
 
-    def expected(self, spec: Spec) -> dict[str, Entry]:
+    def expected(self, spec: Spec) -> dict[str, StoredWeight]:
         """Every key of a checkpoint with this spec. The values are placeholders of the right shape."""
 
         def blank(shapes: dict[str, Shape]) -> Roles:
             return {role: Lazy.filled(shape, 0, torch.float32) for role, shape in shapes.items()}
 
-        model = Model(spec, blank(spec.end_shapes()), [blank(spec.layer_shapes())] * spec.layers)
-        return {entry.key: entry for entry in self.entries(model)}
+        model = Model(spec, blank(spec.non_layer_shapes()), [blank(spec.layer_shapes())] * spec.layers)
+        return {weight.key: weight for weight in self.stored_weights(model)}
 
     def _layer_table(self, spec: Spec, index: int) -> list[Plain]:
         experts = [

@@ -1,11 +1,12 @@
 """What a model computes, in terms that name no family and no runtime."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from math import isclose, prod
 from typing import Any, Literal
 
-from llmconv.report import Place
+from llmconv.policies.features import COMMON, Feature, features_of
+from llmconv.policies.roles import Shape, role_shapes
 
-Shape = tuple[int, ...]
 Wiring = Literal[
     "sequential",  # h = x + attention(norm(x)); y = h + mlp(norm(h))
     "parallel",  # y = x + attention(norm(x)) + mlp(norm(x)), with two norms
@@ -14,43 +15,47 @@ Wiring = Literal[
     "normed-residual",  # sequential, but each residual is the norm's output
 ]
 
-ATTENTION_PARTS = ("attn_norm", "q", "k", "v", "o")
-EMBEDDING_PARTS = ("embed", "positions", "embed_norm", "project_in")
-TABLES_AND_NORMS = ("embed", "positions", "embed_norm", "attn_norm", "mlp_norm", "final_norm")
 
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Rotary:
-    """Turns the first `dim` channels of each head's query and key by position times frequency."""
+    """Rotates the first `dim` channels of each head's query and key by position times frequency."""
 
-    dim: int
-    base: float
-    interleaved: bool  # channels pair as (0, 1), (2, 3)...; otherwise as (0, dim/2), (1, dim/2 + 1)...
-    scaling: dict[str, Any] | None  # as transformers 4 spells `rope_scaling`
-    frequencies: tuple[float, ...] = field(repr=False)  # after scaling
+    dim: int = field(metadata=COMMON)
+    base: float = field(metadata=COMMON)
+    frequencies: tuple[float, ...] = field(repr=False, metadata=COMMON)  # after scaling
+    interleaved: bool = False  # channels pair as (0, 1), (2, 3)...; otherwise as (0, dim/2), (1, dim/2 + 1)...
+    scaling: dict[str, Any] | None = field(default=None, metadata={"named_by": "rope_type"})  # as `rope_scaling`
     gain: float = 1.0  # multiplies the cosine and the sine
 
 
 @dataclass(frozen=True, kw_only=True)
-class Spec:
-    layers: int
-    hidden: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    intermediate: int
-    vocab: int
-    max_positions: int | None
-    norm: Literal["layer", "rms"] = "layer"
-    eps: float
-    activation: str  # gelu_tanh, gelu_erf, relu, silu, or the config's own name for any other
-    wiring: Wiring = "sequential"
-    positions: Literal["learned", "rotary", "alibi"]
+class LayerSpec:
+    """What may differ from one layer to the next."""
+
+    window: int | None = None  # how many tokens a query sees, itself included
+    scale: float | None = None  # the factor on q.k, where it is not one over the square root of the head size
     rotary: Rotary | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spec:
+    """A model's function, apart from its weights. See `features.py` before adding a field."""
+
+    per_layer: tuple[LayerSpec, ...] = field(metadata=COMMON)
+    hidden: int = field(metadata=COMMON)
+    heads: int = field(metadata=COMMON)
+    kv_heads: int = field(metadata=COMMON)
+    head_dim: int = field(metadata=COMMON)
+    intermediate: int = field(metadata=COMMON)
+    vocab: int = field(metadata=COMMON)
+    max_positions: int | None = field(metadata=COMMON)
+    eps: float = field(metadata=COMMON)
+    norm: Literal["layer", "rms"]
+    activation: str  # gelu_tanh, gelu_erf, relu, silu, or the config's own name for any other
+    wiring: Wiring
+    positions: Literal["learned", "rotary", "alibi"]
     position_offset: int = 0  # rows at the top of a learned table that no position uses
-    scales: tuple[float, ...]  # for each layer, the factor on q.k
-    windows: tuple[int | None, ...]  # for each layer, how many tokens a query sees, itself included
-    biases: frozenset[str]  # of qkv, o, mlp and head
+    biases: frozenset[str] = frozenset()  # of qkv, o, mlp and head
     gated: bool = False
     experts: int = 0
     experts_per_token: int = 0
@@ -58,63 +63,61 @@ class Spec:
     embed_norm: bool = False
     final_norm: bool = True
     projected_dim: int | None = None  # the width of the embedding and the head, where it is not `hidden`
-    tied: bool
+    tied: bool = False
 
-    def end_shapes(self) -> dict[str, Shape]:
-        """The roles outside the layers. Every matrix is [out, in]."""
-        width = self.projected_dim or self.hidden
-        shapes: dict[str, Shape] = {"embed.weight": (self.vocab, width)}
-        if self.positions == "learned":
-            shapes["positions.weight"] = ((self.max_positions or 0) + self.position_offset, self.hidden)
-        if self.embed_norm:
-            shapes |= self._norm("embed_norm")
-        if self.projected_dim:
-            shapes |= {"project_in.weight": (self.hidden, width), "project_out.weight": (width, self.hidden)}
-        if self.final_norm:
-            shapes |= self._norm("final_norm")
-        return shapes | self._linear("head", self.vocab, width, "head")
+    @property
+    def layers(self) -> int:
+        return len(self.per_layer)
+
+    @property
+    def windows(self) -> tuple[int | None, ...]:
+        return tuple(layer.window for layer in self.per_layer)
+
+    @property
+    def scales(self) -> tuple[float, ...]:
+        """Each layer's factor on q.k, the usual one included."""
+        return tuple(self.head_dim**-0.5 if layer.scale is None else layer.scale for layer in self.per_layer)
+
+    @property
+    def rotary(self) -> Rotary | None:
+        """The rotary positions of every layer, for a target that does not claim `rotary.varies`."""
+        return self.per_layer[0].rotary
+
+    def with_layers(self, **settings: Any) -> "Spec":
+        """A copy with these `LayerSpec` fields set. A list gives each layer its own value."""
+        columns = {name: v if isinstance(v, list) else [v] * self.layers for name, v in settings.items()}
+        if "scale" in columns:
+            usual = self.head_dim**-0.5
+            columns["scale"] = [None if scale is None or isclose(scale, usual) else scale for scale in columns["scale"]]
+        rows = zip(self.per_layer, *columns.values(), strict=True)
+        changed = (replace(layer, **dict(zip(columns, values, strict=True))) for layer, *values in rows)
+        return replace(self, per_layer=tuple(changed))
+
+    def features(self) -> frozenset[Feature]:
+        """All that a target must claim in order to be given this spec."""
+        relations = {
+            "kv_heads": self.kv_heads != self.heads,
+            "head_dim": self.heads * self.head_dim != self.hidden,
+            "rotary.partial": any(layer.rotary and layer.rotary.dim < self.head_dim for layer in self.per_layer),
+            "rotary.varies": any(layer.rotary != self.rotary for layer in self.per_layer),
+            "window.varies": len(set(self.windows)) > 1,
+        }
+        found = {feature for settings in (self, *self.per_layer) for feature in features_of(settings)}
+        return frozenset(found | {name for name, holds in relations.items() if holds})
+
+    def non_layer_shapes(self) -> dict[str, Shape]:
+        """The roles outside the layers, and their shapes."""
+        return role_shapes(self, ("embedding", "head"))
 
     def layer_shapes(self) -> dict[str, Shape]:
-        """The roles in each layer."""
-        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        shapes = self._norm("attn_norm")
-        for part, rows in (("q", queries), ("k", keys), ("v", keys)):
-            shapes |= self._linear(part, rows, self.hidden, "qkv")
-        shapes |= self._linear("o", self.hidden, queries, "o")
-        if self.wiring != "parallel-shared-norm":
-            shapes |= self._norm("mlp_norm")
-        if self.experts:
-            shapes["router.weight"] = (self.experts, self.hidden)
-        for prefix in [f"expert{number}_" for number in range(self.experts)] or [""]:
-            for part in ("gate", "up") if self.gated else ("up",):
-                shapes |= self._linear(prefix + part, self.intermediate, self.hidden, "mlp")
-            shapes |= self._linear(prefix + "down", self.hidden, self.intermediate, "mlp")
-        return shapes
+        """The roles in each layer, and their shapes."""
+        return role_shapes(self, ("attention", "mlp"))
+
+    def non_layer_parameters(self) -> int:
+        """How many weights lie outside the layers. A tied head counts once."""
+        shapes = self.non_layer_shapes()
+        return sum(map(prod, shapes.values())) - (prod(shapes["head.weight"]) if self.tied else 0)
 
     def parameters(self) -> int:
-        counts = [
-            sum(shape[0] * (shape[1] if len(shape) > 1 else 1) for shape in shapes.values())
-            for shapes in (self.end_shapes(), self.layer_shapes())
-        ]
-        head = self.vocab * (self.projected_dim or self.hidden)
-        return counts[0] + self.layers * counts[1] - (head if self.tied else 0)
-
-    def _norm(self, part: str) -> dict[str, Shape]:
-        leaves = ("weight", "bias") if self.norm == "layer" else ("weight",)
-        return {f"{part}.{leaf}": (self.hidden,) for leaf in leaves if self.norm_affine}
-
-    def _linear(self, part: str, rows: int, columns: int, bias: str) -> dict[str, Shape]:
-        shapes: dict[str, Shape] = {f"{part}.weight": (rows, columns)}
-        return shapes | ({f"{part}.bias": (rows,)} if bias in self.biases else {})
-
-
-def is_linear(role: str) -> bool:
-    """Whether a role is a matrix product's weight or bias, and so neither a table nor a norm."""
-    return role.partition(".")[0] not in TABLES_AND_NORMS
-
-
-def place_of(role: str, layer: int | None) -> Place:
-    part = role.partition(".")[0]
-    if layer is None:
-        return Place(stage="embedding" if part in EMBEDDING_PARTS else "head")
-    return Place(stage="attention" if part in ATTENTION_PARTS else "mlp", layer=layer)
+        """How many weights the model has."""
+        return self.non_layer_parameters() + self.layers * sum(map(prod, self.layer_shapes().values()))

@@ -15,6 +15,8 @@ _MAX_TICKS = 8
 
 
 class Point(NamedTuple):
+    """One dot of a chart."""
+
     at: float
     value: float | None  # None where it is not finite
     label: str
@@ -24,6 +26,8 @@ class Point(NamedTuple):
 
 @dataclass
 class Chart:
+    """A scatter chart, with the mapping from its figures to SVG coordinates."""
+
     title: str
     caption: str
     axis: str
@@ -55,7 +59,7 @@ class Chart:
 
 
 def charts(report: Report) -> list[Chart]:
-    """Those for which the report has figures."""
+    """The charts for which the report has figures."""
     return [*_logic(report), *_kl(report), *_headroom(report), *_half(report)]
 
 

@@ -9,12 +9,13 @@ from typing import Annotated, BinaryIO, Literal
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from llmconv.errors import InputError
-from llmconv.options import Level, Options
+from llmconv.options import TARGET_OPTIONS, AnyOptions, Level
 from llmconv.report import Finding, Precision, Report, Rewrite, RuntimeRun, SourceIdentity
 
 MANIFEST = "llmconv.json"
 REPORT = "llmconv-report.html"
 README = "README.md"
+COMPILED = "compiled"  # the subfolder for compiled graphs
 FORMAT_VERSION = 1
 MAX_MANIFEST_BYTES = 64 * 2**20
 _CHUNK_BYTES = 2**20
@@ -34,10 +35,12 @@ def _inside(name: str) -> str:
 
 
 class Manifest(BaseModel):
+    """The content of `llmconv.json`."""
+
     format_version: Literal[1] = 1
     tools: dict[str, str]
     source: SourceIdentity
-    options: Options
+    options: AnyOptions
     runtime_class: str | None = None
     rewrites: list[Rewrite] = []
     verdict: Literal["pass", "warn", "fail", "unchecked"]
@@ -45,6 +48,7 @@ class Manifest(BaseModel):
     runs: list[RuntimeRun] = []
     findings: list[Finding] = []
     precision: Precision | None = None
+    thorough: bool = False
     not_checked: list[str] = []
     limits: list[str] = []
     load_lines: str | None = None
@@ -56,6 +60,7 @@ class Manifest(BaseModel):
 
 
 def read_manifest(folder: Path) -> Manifest:
+    """Reads a folder's manifest. Raises `InputError` if it is absent, corrupt or from a newer llmconv."""
     path = Path(folder, MANIFEST)
     if not path.is_file():
         raise InputError("no-manifest", f"{folder} has no {MANIFEST}, so it is no llmconv artifact. Check the path.")
@@ -64,6 +69,8 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def parse_manifest(content: bytes, where: str) -> Manifest:
+    """Parses a manifest's bytes. `where` names it in errors."""
+
     def corrupt(cause: object) -> InputError:
         return InputError("bad-manifest", f"{where} is corrupt: {cause}. Copy the artifact again, or convert again.")
 
@@ -81,11 +88,25 @@ def parse_manifest(content: bytes, where: str) -> Manifest:
             "newer-format",
             f"{where} has format version {version}, and this llmconv reads version {FORMAT_VERSION}. Upgrade llmconv.",
         )
+    target = options.get("target") if isinstance(options := fields.get("options"), dict) else None
+    if isinstance(target, str) and target not in TARGET_OPTIONS:
+        raise InputError(
+            "newer-format",
+            f"{where} is for the target {target[:80]!r}, and this llmconv knows {', '.join(TARGET_OPTIONS)}. "
+            "Upgrade llmconv.",
+        )
     try:
-        return Manifest.model_validate_json(content)
+        return _migrated(Manifest.model_validate_json(content))
     except ValidationError as error:
         first = error.errors()[0]
         raise corrupt(f"at {'.'.join(map(str, first['loc']))!r}: {first['msg']}") from None
+
+
+def _migrated(manifest: Manifest) -> Manifest:
+    """Fills in `thorough` for a manifest that lacks the field. Those name the flag among their gaps instead."""
+    if "thorough" not in manifest.model_fields_set:
+        manifest.thorough = bool(manifest.evidence) and not any("--thorough" in gap for gap in manifest.not_checked)
+    return manifest
 
 
 def digest_file(path: Path) -> FileDigest:

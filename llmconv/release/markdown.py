@@ -12,6 +12,7 @@ _MARKUP = re.compile(r"[\\`*\[\]<>&|~$#]|(?<![^\W_])_|_(?![^\W_])|^[-+=]|:(?=//)
 
 
 def readme(report: Report) -> str:
+    """The artifact's README."""
     return _join(
         f"# {_text(wording.title(report))}",
         *_verdict(report),
@@ -23,6 +24,7 @@ def readme(report: Report) -> str:
 
 
 def summary(report: Report) -> str:
+    """The summary of a CI job."""
     return _join(
         f"# {_text(wording.title(report))}",
         *_verdict(report),

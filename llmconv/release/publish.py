@@ -9,20 +9,15 @@ from llmconv.options import Level
 from llmconv.release.manifest import MANIFEST, REPORT, Manifest, parse_manifest, read_manifest
 from llmconv.release.staging import Staging
 from llmconv.release.stores import Upload, connect, local_folder
-from llmconv.release.verify import compare, digest_findings, is_bookkeeping, judge, remote_manifest
+from llmconv.release.verify import compare, digest_findings, is_bookkeeping, remote_manifest
 from llmconv.report import Finding, Report
-
-_SATISFIED_BY: dict[Level, set[Level]] = {
-    "emulator": {"emulator", "graph", "device"},
-    "graph": {"graph", "device"},
-    "device": {"device"},
-}
+from llmconv.verdict import judged, strength
 
 
 def publish(
     artifact: Path, destination: str, *, require: Level | None = None, public: bool = False, force: bool = False
 ) -> Report:
-    """Returns the recorded report, with `artifact` set to the destination."""
+    """Copies an artifact, and returns its recorded report with `artifact` set to the destination."""
     if public and not destination.startswith("hf://"):
         raise InputError("bad-option", f"--public applies to hf:// only. Set who may read {destination} in its store.")
     upload = _admit(artifact, require)
@@ -38,11 +33,11 @@ def _admit(artifact: Path, require: Level | None) -> Upload:
     read_manifest(artifact)
     manifest_bytes = (artifact / MANIFEST).read_bytes()  # what is judged here is what is uploaded
     manifest = parse_manifest(manifest_bytes, str(artifact / MANIFEST))
-    needed = require or ("device" if manifest.options.compile else "emulator")
+    needed = require or ("device" if manifest.options.compiled else "emulator")
     if manifest.verdict == "fail":
         raise _refusal(manifest, "failed", f"{artifact} failed its checks. Its {REPORT} says why.")
-    if manifest.verdict == "unchecked" or not _SATISFIED_BY[needed] & set(manifest.evidence):
-        level = "device" if needed == "graph" and manifest.options.target == "deepspeed" else needed
+    if manifest.verdict == "unchecked" or strength(manifest.evidence) < strength([needed]):
+        level = next((each for each in manifest.options.levels if strength([each]) >= strength([needed])), needed)
         advice = f"Run `llmconv validate --check {level} --record` on it first."
         if manifest.verdict == "unchecked":
             raise _refusal(manifest, "unchecked", f"{artifact} was never compared with its source. {advice}")
@@ -63,8 +58,8 @@ def _admit(artifact: Path, require: Level | None) -> Upload:
 
 
 def _to_folder(upload: Upload, destination: Path, force: bool) -> bool:
-    ends = upload.folder.resolve(), destination.resolve()
-    if ends[0].is_relative_to(ends[1]) or ends[1].is_relative_to(ends[0]):
+    folders = upload.folder.resolve(), destination.resolve()
+    if folders[0].is_relative_to(folders[1]) or folders[1].is_relative_to(folders[0]):
         raise InputError("bad-location", f"{destination} overlaps the artifact {upload.folder}. Name another folder.")
     files = upload.manifest.files
     with Staging(destination, upload.folder, force) as staging:
@@ -117,5 +112,5 @@ def _stamp(path: Path) -> tuple[int, ...] | None:
 
 
 def _refusal(manifest: Manifest, code: str, message: str, findings: list[Finding] | None = None) -> ArtifactError:
-    report = judge(manifest, "", findings or [Finding(code=code, severity="error", message=message)])
+    report = judged(manifest.report(""), findings or [Finding(code=code, severity="error", message=message)])
     return ArtifactError(code, message, report.model_copy(update={"artifact": None}))

@@ -25,7 +25,7 @@ from llmconv.version import __version__
 
 
 def seal(folder: Path, report: Report, known: dict[str, FileDigest] | None = None) -> None:
-    """`known` holds the digests that were taken while the files were written."""
+    """Writes the README, the report and the manifest. `known` holds the digests taken while writing."""
     known = known or {}
     names = list_files(folder).keys() - {MANIFEST, README, REPORT}
     tools = {"llmconv": __version__, "python": platform.python_version()}

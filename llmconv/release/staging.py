@@ -48,6 +48,7 @@ class Staging:
         self._cleanup.close()
 
     def require_replaceable(self) -> None:
+        """Refuses to go on over an earlier artifact, unless --force was given."""
         if self.existing is not None and not self._force:
             raise InputError(
                 "output-exists",
@@ -56,6 +57,7 @@ class Staging:
             )
 
     def require_space(self, n_bytes: int) -> None:
+        """Refuses to go on if the disk has less than this free."""
         free = shutil.disk_usage(self.folder).free
         if free < n_bytes:
             kept = " The old artifact is kept until the new one is whole." if self.existing else ""
@@ -66,6 +68,7 @@ class Staging:
             )
 
     def clear(self) -> None:
+        """Empties the staging folder."""
         shutil.rmtree(self.folder)
         self.folder.mkdir()
 

@@ -14,6 +14,8 @@ THREADS = 4
 
 
 class Upload(NamedTuple):
+    """An artifact that was verified, and is ready to be sent."""
+
     folder: Path
     manifest: Manifest
     manifest_bytes: bytes
@@ -21,6 +23,8 @@ class Upload(NamedTuple):
 
 
 class Store(Protocol):
+    """A remote place that holds one artifact, or nothing yet."""
+
     sizes: dict[str, int]  # what it held when it was opened, by POSIX relative path
 
     def open(self, name: str) -> BinaryIO: ...
@@ -32,14 +36,14 @@ class Store(Protocol):
 
 
 def local_folder(location: str) -> Path | None:
-    """None for a remote location."""
+    """The folder that a path or a file:// URL names, or None for a remote location."""
     path = location.removeprefix("file://")
     return None if "://" in path else Path(path)
 
 
 @contextmanager
 def connect(url: str, public: bool | None = None) -> Iterator[Store]:
-    """`public` is the visibility that a Hub repository must have, or None for any."""
+    """Opens a remote store. `public` is the visibility that a Hub repository must have, or None for any."""
     try:
         yield HubStore(url, public) if url.startswith("hf://") else FsspecStore(url)
     except LlmconvError:
@@ -54,6 +58,8 @@ def connect(url: str, public: bool | None = None) -> Iterator[Store]:
 
 
 class FsspecStore:
+    """A prefix in any store that fsspec reaches."""
+
     def __init__(self, url: str) -> None:
         import fsspec
 

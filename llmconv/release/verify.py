@@ -18,6 +18,7 @@ from llmconv.release.manifest import (
 )
 from llmconv.release.stores import THREADS, Store, connect, local_folder
 from llmconv.report import Finding, Report
+from llmconv.verdict import failed, judged
 
 _MAX_NAMED = 20
 
@@ -29,23 +30,16 @@ def verify(location: str) -> Report:
             if not folder.is_dir():
                 raise InputError("no-artifact", f"{location} is not a folder. Check the path.")
             manifest = read_manifest(folder)
-            return judge(manifest, location, digest_findings(folder, manifest))
+            return judged(manifest.report(location), digest_findings(folder, manifest))
         with connect(location) as store:
             if not store.sizes:
                 raise InputError("no-artifact", f"Nothing is at {location}. Check the address and the credentials.")
             manifest = remote_manifest(store, location)
-            return judge(manifest, location, compare(manifest, store.sizes, store.digest))
+            return judged(manifest.report(location), compare(manifest, store.sizes, store.digest))
     except InputError as error:
         if error.code not in ("no-manifest", "bad-manifest"):
             raise
-        return Report(verdict="fail", findings=[_finding(error.code, error.message)])
-
-
-def judge(manifest: Manifest, location: str, findings: list[Finding]) -> Report:
-    report = manifest.report(location)
-    if findings:
-        report.verdict, report.findings = "fail", findings + report.findings
-    return report
+        return failed([_finding(error.code, error.message)])
 
 
 def remote_manifest(store: Store, url: str) -> Manifest:
@@ -58,6 +52,7 @@ def remote_manifest(store: Store, url: str) -> Manifest:
 
 
 def digest_findings(folder: Path, manifest: Manifest) -> list[Finding]:
+    """A finding for each file of the folder that is changed, missing or not in the manifest."""
     return compare(manifest, list_files(folder), lambda name: digest_file(folder / name))
 
 
@@ -67,6 +62,7 @@ def is_bookkeeping(name: str) -> bool:
 
 
 def compare(manifest: Manifest, sizes: Mapping[str, int | None], digest: Callable[[str], FileDigest]) -> list[Finding]:
+    """The same findings for any place, from its files' sizes and a function that digests one."""
     files = manifest.files
     alike = [name for name in files if sizes.get(name) == files[name].size]
     changed = files.keys() & sizes.keys()

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from llmconv.options import DEFAULT_MAX_KL, Level, Options
+from llmconv.options import DEFAULT_MAX_KL, Level
 from llmconv.report import Precision, Report, SourceIdentity, Verdict
 
 VERDICTS: dict[Verdict, str] = {
@@ -16,7 +16,7 @@ VERDICTS: dict[Verdict, str] = {
 
 LEVELS: dict[Level, str] = {
     "emulator": "llmconv's PyTorch model of the runtime, run from the artifact's files",
-    "graph": "the Neuron library's own loader and graphs, interpreted on a CPU",
+    "graph": "the runtime's own loader and graphs, interpreted on a CPU",
     "device": "the real runtime on its accelerator",
 }
 
@@ -41,7 +41,7 @@ def facts(report: Report) -> Iterator[tuple[str, str]]:
         yield "Source", f"{model_name(source)} ({source.model_type}){revision}"
     if report.options:
         budget = f" --max-kl {figure(report.options.max_kl)}" if report.options.max_kl != DEFAULT_MAX_KL else ""
-        yield "Options", flags(report.options) + budget
+        yield "Options", f"{report.options.target} {report.options.flags()}{budget}"
     if report.runtime_class:
         yield "Runtime class", report.runtime_class
 
@@ -52,24 +52,10 @@ def _precision(precision: Precision) -> str:
 
 
 def hardware(report: Report) -> str:
+    """The sentence that says whether an accelerator ran the artifact, or nothing after a failure."""
     if "device" not in report.evidence:
         return "The real runtime has not run it on an accelerator." if report.verdict in ("pass", "warn") else ""
     return "Verified on hardware." if report.verdict in ("pass", "warn") else ""
-
-
-def flags(options: Options) -> str:
-    """The subcommand and flags that ask for these options."""
-    if options.target == "deepspeed":
-        return f"deepspeed --mp {options.degree} --dtype {options.dtype} --max-tokens {options.max_length}"
-    words = [
-        f"neuron --tp {options.degree} --amp {options.dtype} --n-positions {options.max_length}",
-        f"--batch-size {options.batch_size}",
-        "--keep-architecture" if options.keep_architecture else "",
-        f"--format {options.format}" if options.format != "split" else "",
-        "--compile" if options.compile else "",
-        f"--instance {options.instance}" if options.instance else "",
-    ]
-    return " ".join(filter(None, words))
 
 
 def model_name(source: SourceIdentity) -> str:
@@ -80,10 +66,11 @@ def model_name(source: SourceIdentity) -> str:
 def title(report: Report) -> str:
     if report.source is None or report.options is None:
         return "llmconv"
-    return f"{model_name(report.source)} for {'AWS Neuron' if report.options.target == 'neuron' else 'DeepSpeed'}"
+    return f"{model_name(report.source)} for {report.options.title}"
 
 
 def figure(value: float | None) -> str:
+    """A number to three significant digits."""
     if value is None:
         return "not finite"
     return f"{value:,.0f}" if 1e3 <= abs(value) < 1e6 else re.sub(r"e\+?(-?)0?", r"e\1", f"{value:.3g}")

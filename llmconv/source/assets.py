@@ -30,10 +30,12 @@ _DIGEST = re.compile("[0-9a-f]{40}|[0-9a-f]{64}")
 
 
 def asset_names(names: Iterable[str]) -> list[str]:
+    """Those of a source's file names that travel with the weights."""
     return sorted(name for name in names if name in _NAMES or _TEMPLATE.fullmatch(name) or _LEGAL.fullmatch(name))
 
 
 def collect_assets(folder: Path, names: Iterable[str]) -> tuple[list[Path], list[Finding]]:
+    """The files that may be copied, and a warning for each link that may not."""
     assets, findings = [], []
     for name in names:
         path = folder / name

@@ -41,6 +41,8 @@ _QUANTISED_KEY = re.compile(r"\.(qweight|qzeros|g_idx|SCB|absmax|quant_state|wei
 
 @dataclass(eq=False, repr=False)
 class Checkpoint:
+    """A source's config, the headers of its tensors, and its other files."""
+
     name: str  # safe in a folder's name
     folder: Path
     raw_config: dict[str, Any]
@@ -54,7 +56,7 @@ class Checkpoint:
     _finite: set[str] = field(default_factory=set)
 
     def read(self, key: str) -> Tensor:
-        """Any thread may call this. Two that race for a new key both check it, which is harmless."""
+        """Reads a tensor, and refuses NaN and infinity. Any thread may call this."""
         stored = self.tensors[key]
         tensor = stored.read()
         if key not in self._finite:
@@ -68,6 +70,7 @@ class Checkpoint:
         return tensor
 
     def check_unchanged(self) -> None:
+        """Raises if a config, index or weight file has changed since it was opened."""
         for path, stamp in self._stamps.items():
             with reading_unchanged(path, stamp):
                 pass
@@ -87,7 +90,7 @@ def open_checkpoint(
     supported: Collection[str],
     vet: "Callable[[PreTrainedConfig], object] | None" = None,
 ) -> Checkpoint:
-    """`supported` holds model types. `vet` may refuse the config before any weights are downloaded or opened."""
+    """Opens a model of a `supported` type. `vet` may refuse its config before any weights are fetched."""
     location = locate(model, revision)
     _refuse_other_things(location)
     config_path = location.folder / "config.json"
@@ -99,17 +102,17 @@ def open_checkpoint(
     if vet is not None:
         vet(config)
 
-    entry, findings = _choose_weights(location, raw)
+    weights_name, findings = _choose_weights(location, raw)
     extras = asset_names(location.names)
-    location.fetch([entry, *extras])
-    entry_path = location.folder / entry
-    stamps[entry_path] = _stamp(entry_path)
-    if entry.endswith(".index.json"):
-        location.fetch(sorted(set(read_index(entry_path).values())))
-        stored = read_sharded(entry_path)
+    location.fetch([weights_name, *extras])
+    weights_path = location.folder / weights_name
+    stamps[weights_path] = _stamp(weights_path)
+    if weights_name.endswith(".index.json"):
+        location.fetch(sorted(set(read_index(weights_path).values())))
+        stored = read_sharded(weights_path)
     else:
-        stored = open_weights(entry_path)
-    tensors = _plain_tensors(stored, entry_path)
+        stored = open_weights(weights_path)
+    tensors = _plain_tensors(stored, weights_path)
     weight_stamps = {tensor.path: tensor.stamp for tensor in tensors.values()}
 
     assets, skipped = collect_assets(location.folder, extras)
@@ -179,15 +182,15 @@ def _refuse_gguf(location: Location) -> None:
 def _choose_weights(location: Location, raw: dict[str, Any]) -> tuple[str, list[Finding]]:
     offered = [name for name in WEIGHT_FILES if name in location.names]
     if raw.get("transformers_weights") is not None:
-        entry = inner_name(raw["transformers_weights"], location.folder / "config.json")
+        weights_name = inner_name(raw["transformers_weights"], location.folder / "config.json")
     elif offered:
-        entry = offered[0]
+        weights_name = offered[0]
     else:
         raise _no_weights(location)
-    if passed_over := [name for name in offered if name != entry]:
-        message = f"Read {entry}, as transformers does, and not {' or '.join(passed_over)}."
-        return entry, [Finding(code="weights-chosen", severity="info", message=message)]
-    return entry, []
+    if passed_over := [name for name in offered if name != weights_name]:
+        message = f"Read {weights_name}, as transformers does, and not {' or '.join(passed_over)}."
+        return weights_name, [Finding(code="weights-chosen", severity="info", message=message)]
+    return weights_name, []
 
 
 def _no_weights(location: Location) -> LlmconvError:
@@ -210,10 +213,12 @@ def _no_weights(location: Location) -> LlmconvError:
     )
 
 
-def _plain_tensors(stored: dict[str, StoredTensor], entry: Path) -> dict[str, StoredTensor]:
+def _plain_tensors(stored: dict[str, StoredTensor], weights_path: Path) -> dict[str, StoredTensor]:
     """Take the training wrappers out of the keys, and refuse adapters and quantised weights."""
     if not stored or "" in stored:
-        raise InputError("missing-weights", f"{entry} holds no named tensors. Save the model with save_pretrained().")
+        raise InputError(
+            "missing-weights", f"{weights_path} holds no named tensors. Save the model with save_pretrained()."
+        )
     tensors: dict[str, StoredTensor] = {}
     for key, tensor in stored.items():
         if _ADAPTER_KEY.search(key):
@@ -228,7 +233,7 @@ def _plain_tensors(stored: dict[str, StoredTensor], entry: Path) -> dict[str, St
         if plain in tensors:
             raise InputError(
                 "duplicate-tensor",
-                f"{entry} has both {quote(tensors[plain].key)} and {quote(key)}, which name the same tensor. "
+                f"{weights_path} has both {quote(tensors[plain].key)} and {quote(key)}, which name the same tensor. "
                 "Remove the one that is stale.",
             )
         tensors[plain] = tensor

@@ -51,6 +51,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_limited(path: Path) -> bytes:
+    """Reads a small file, and refuses one past MAX_JSON_BYTES."""
     with reading(path) as file:
         refuse_placeholder(path, file)
         data = file.read(MAX_JSON_BYTES + 1)
@@ -92,7 +93,7 @@ def check_model_kind(raw: dict[str, Any], path: Path, supported: Collection[str]
             "remote-code", f"{path} asks for the model's own code (auto_map), which llmconv never runs. {way_out}"
         )
 
-    if evidence := _why_not_causal(raw, kind, supported):
+    if evidence := _causal_obstacle(raw, kind, supported):
         raise InputError(
             "not-causal-lm",
             f"{path} is not a causal language model: {evidence}. "
@@ -107,6 +108,7 @@ def check_model_kind(raw: dict[str, Any], path: Path, supported: Collection[str]
 
 
 def parse_config(raw: dict[str, Any], path: Path) -> "PreTrainedConfig":
+    """Builds transformers' config object, after refusing values past the limits."""
     from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
     kind = _model_type(raw, path)
@@ -155,7 +157,7 @@ def _model_type(raw: dict[str, Any], path: Path) -> str:
     return kind
 
 
-def _why_not_causal(raw: dict[str, Any], kind: str, supported: Collection[str]) -> str | None:
+def _causal_obstacle(raw: dict[str, Any], kind: str, supported: Collection[str]) -> str | None:
     classes = raw.get("architectures")
     if isinstance(classes, list) and classes and all(re.search("For(?!CausalLM)[A-Z]", str(c)) for c in classes):
         return f"its architecture is {quote(classes[0])}"
@@ -199,7 +201,7 @@ def _check_constants(config: "PreTrainedConfig", path: Path) -> None:
     rope = getattr(config, "rope_parameters", None)
     ranges = [(name, getattr(config, name), 0.0, 1.0) for name in _EPSILONS if name in config.__dataclass_fields__]
     if "rope_parameters" in config.__dataclass_fields__ and rope:
-        ranges += [(name, rope[name], *ends) for name, ends in _ROPE_RANGES.items() if rope.get(name) is not None]
+        ranges += [(name, rope[name], *bounds) for name, bounds in _ROPE_RANGES.items() if rope.get(name) is not None]
     for name, value, low, high in ranges:
         if type(value) not in (int, float) or not low <= value <= high:
             raise _bad(path, f"{name} is {quote(value)}, not a number from {low:g} to {high:g}")

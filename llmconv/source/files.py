@@ -40,6 +40,7 @@ def cause_of(error: BaseException) -> str:
 
 @contextmanager
 def reading(path: Path) -> Iterator[BinaryIO]:
+    """Opens a file, and turns a failure into an error that names it and the next step."""
     try:
         # Opening a named pipe would wait for ever.
         if not stat.S_ISREG(path.stat().st_mode):
@@ -57,6 +58,7 @@ def reading(path: Path) -> Iterator[BinaryIO]:
 
 @contextmanager
 def reading_unchanged(path: Path, stamp: Stamp) -> Iterator[BinaryIO]:
+    """Opens a file as `reading` does, and refuses one that has changed since `stamp`."""
     with reading(path) as file:
         if Stamp.of(file) != stamp:
             raise InputError(

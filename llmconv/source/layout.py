@@ -14,7 +14,7 @@ class Layout(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        """From the first element to the last, gaps included."""
+        """The bytes from the first element to the last, gaps included."""
         if 0 in self.shape:
             return 0
         last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))

@@ -17,6 +17,8 @@ _LISTED_SUBFOLDERS = ("additional_chat_templates", "pytorch_model.bin")
 
 @dataclass
 class Location:
+    """A model's folder, and the files on offer there."""
+
     label: str  # a Hub id, or a folder's absolute path
     folder: Path
     names: frozenset[str]  # the files on offer, whether or not they have been fetched

@@ -32,6 +32,7 @@ _DTYPES = {
 
 
 def read_layouts(path: Path, file: BinaryIO, size: int) -> dict[str, Layout]:
+    """Where each tensor lies in the file. Raises `ValueError` for a damaged header."""
     start = file.read(9)
     if start.startswith((b"PK\x03\x04", b"\x80\x02\x8a\x0a")):
         raise InputError(

@@ -33,6 +33,8 @@ _SCAN_ELEMENTS = 2**18  # few enough that the second pass finds them in the CPU'
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """A tensor in a weight file that has not been read yet."""
+
     path: Path
     key: str  # as the file spells it
     shape: tuple[int, ...]

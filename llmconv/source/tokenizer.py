@@ -27,7 +27,7 @@ def obstacle(folder: Path) -> LlmconvError | None:
 
 
 def load_tokenizer(folder: Path, config: "PreTrainedConfig | None" = None) -> "PreTrainedTokenizerBase | None":
-    """None if the folder has no vocabulary: transformers would build an empty tokenizer from the config alone."""
+    """Loads the folder's tokenizer. None if it has no vocabulary, where transformers would build an empty one."""
     vocabularies = _vocabularies(folder)
     if not vocabularies:
         return None

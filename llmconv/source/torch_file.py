@@ -78,6 +78,7 @@ _STAND_INS: dict[str, Any] = {
 
 
 def read_layouts(path: Path, file: BinaryIO, size: int) -> dict[str, Layout]:
+    """Where each tensor lies in the file. Raises `ValueError` for a damaged header."""
     start = file.read(9)
     try:
         if start.startswith(b"PK\x03\x04"):

@@ -9,14 +9,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from llmconv.options import Level, Options
+from llmconv.emulation.traits import Traits
+from llmconv.options import Level
 from llmconv.release.wording import figure
 from llmconv.report import Finding, RuntimeRun
-from llmconv.runtimes.interface import Observed, Run
+from llmconv.targets.runtime import Observed, Run
 from llmconv.validate.distances import Divergence, finite, logit_error
 from llmconv.validate.judgement import finding, judge_precision
+from llmconv.validate.layerwise import LayerwiseComparison
 from llmconv.validate.probes import Probe
-from llmconv.validate.sweep import Sweep
 
 BAND = 32  # positions
 LEAST_BAND = 6
@@ -26,12 +27,11 @@ LEAST_NOISE = 2e-5  # f32's
 MOST_POSITIONS = 384  # in a run, besides those around a boundary
 
 
-def run_of(probe: Probe, options: Options, boundaries: list[int]) -> Run:
-    """Neuron runs exactly its batch size, and gives no logits inside a prompt."""
+def run_of(probe: Probe, traits: Traits, boundaries: list[int]) -> Run:
+    """The probe as the runtime can take it: in its number of rows, and asking only for logits that it gives."""
     rows, length = probe.ids.shape
-    neuron = options.target == "neuron"
-    order = torch.arange(options.batch_size if neuron else rows) % rows
-    first = probe.prompt_length - 1 if neuron else 0
+    order = torch.arange(traits.rows or rows) % rows
+    first = 0 if traits.prompt_logits else probe.prompt_length - 1
     wanted = set(range(first, length, -(-(length - first) // MOST_POSITIONS)))
     wanted |= {p for edge in (*boundaries, probe.prompt_length, length) for p in range(edge - 8, edge + 8)}
     positions = tuple(sorted(p for p in wanted if first <= p < length))
@@ -56,13 +56,16 @@ class _Row:
 
 
 def check_agreement(
-    sweep: Sweep, level: Level, runs: list[Run], observed: Observed
+    comparison: LayerwiseComparison, level: Level, runs: list[Run], observed: Observed
 ) -> tuple[RuntimeRun, list[Finding]]:
-    rows, divergence = _compare(sweep, runs, observed)
+    """Judges what a real runtime gave, and returns the record of its run and the findings."""
+    rows, divergence = _compare(comparison, runs, observed)
     noise = torch.cat([row.noise for row in rows])
     typical = max(float(noise.median()), LEAST_NOISE)
     # Where two experts nearly tie, rounding picks either, and that token then differs honestly.
-    token_limit = float("inf") if sweep.emulator.spec.experts else TOKEN_MULTIPLE * max(float(noise.max()), typical)
+    token_limit = (
+        float("inf") if comparison.emulator.spec.experts else TOKEN_MULTIPLE * max(float(noise.max()), typical)
+    )
     ratios = []
     for row in rows:
         for band in row.bands():
@@ -77,8 +80,8 @@ def check_agreement(
 
     runner = "the real runtime" if level == "device" else "the library's graphs"
     precision = divergence.precision()
-    findings = judge_precision(precision, sweep.emulator.options, runner)
-    if failing := [entry for entry in ratios if not entry[0] <= 1]:
+    findings = judge_precision(precision, comparison.emulator.options, runner)
+    if failing := [each for each in ratios if not each[0] <= 1]:
         ratio, row, slots = failing[0]
         phase = "decoding" if slots[-1] >= row.prompt_length else "prompt"
         message = (
@@ -93,21 +96,21 @@ def check_agreement(
             f"above the dtype's noise of {figure(typical)}. The runtime has a race, or keeps state between calls."
         )
         findings.append(finding("not-repeatable", "error", "agreement", message))
-    worst_ratio = finite(max(entry[0] for entry in ratios))
+    worst_ratio = finite(max(each[0] for each in ratios))
     return RuntimeRun(level=level, details=observed.details, precision=precision, agreement=worst_ratio), findings
 
 
-def _compare(sweep: Sweep, runs: list[Run], observed: Observed) -> tuple[list[_Row], Divergence]:
-    rows, divergence, device = [], Divergence(), sweep.emulator.device
-    results = zip(sweep.streams, runs, observed.logits, observed.repeated or observed.logits, strict=True)
-    with sweep.heads() as (source_head, emulated_head):
-        for stream, run, logits, repeated in results:
-            probe, wanted = stream.probe, torch.tensor(run.positions, device=device)
-            assert stream.artifact is not None  # a real runtime runs only after the emulator has passed
+def _compare(comparison: LayerwiseComparison, runs: list[Run], observed: Observed) -> tuple[list[_Row], Divergence]:
+    rows, divergence, device = [], Divergence(), comparison.emulator.device
+    results = zip(comparison.states, runs, observed.logits, observed.repeated or observed.logits, strict=True)
+    with comparison.heads() as (source_head, emulated_head):
+        for state, run, logits, repeated in results:
+            probe, wanted = state.probe, torch.tensor(run.positions, device=device)
+            assert state.artifact is not None  # a real runtime runs only after the emulator has passed
             for own in range(len(probe.ids)):
                 real = probe.mask[own, wanted]
                 slots = wanted[real]
-                source, emulated = source_head(stream.source[own, slots]), emulated_head(stream.artifact[own, slots])
+                source, emulated = source_head(state.source[own, slots]), emulated_head(state.artifact[own, slots])
                 noise = logit_error(emulated, source)
                 for row in range(own, len(run.ids), len(probe.ids)):
                     found, again = (values[row].to(device)[real] for values in (logits, repeated))

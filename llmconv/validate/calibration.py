@@ -3,45 +3,44 @@
 import torch
 
 from llmconv import progress
-from llmconv.convert.repairs import Repairs, still_channels
+from llmconv.convert.repairs import Repairs, non_rotary_channels
+from llmconv.emulation.arithmetic import Arithmetic
+from llmconv.emulation.traits import CENTRE_HEAD, CENTRE_KEYS
+from llmconv.reference.model import Reference
 from llmconv.report import Report
-from llmconv.runtimes.arithmetic import Arithmetic
-from llmconv.runtimes.emulation import open_emulator
+from llmconv.targets.planning import open_emulator
+from llmconv.validate.artifact import ArtifactUnderTest
 from llmconv.validate.judgement import LARGE_SCORE, blames_scores
+from llmconv.validate.layerwise import run_layer
 from llmconv.validate.measures import Measures
 from llmconv.validate.probes import Texts, calibration_probe
-from llmconv.validate.reference import Reference
-from llmconv.validate.subject import Subject
-from llmconv.validate.sweep import run_layer
 
 LARGE_OFFSET = 2.0  # a token's mean logit over the spread of its logits
 PRECISION_CODES = {"precision-low", "precision-lost"}
 
 
-def next_repairs(subject: Subject, report: Report, measures: Measures | None, done: Repairs) -> Repairs | None:
+def next_repairs(tested: ArtifactUnderTest, report: Report, measures: Measures | None, done: Repairs) -> Repairs | None:
     """`done` and one more repair, or None if none is called for."""
     faults = [finding for finding in report.findings if finding.severity != "info"]
     if measures is None or any(finding.check == "structure" for finding in faults):
         return None
-    codes, spec, options = {finding.code for finding in faults}, subject.plan.spec, subject.plan.options
-    neuron = options.target == "neuron"
+    codes, spec = {finding.code for finding in faults}, tested.plan.spec
+    offered = open_emulator(tested.folder, tested.plan.options).traits.repairs
     large = max(layer.scores.peak for layer in measures.layers.values()) > LARGE_SCORE
-    has_slot = still_channels(spec).any() and ("qkv" in spec.biases or not neuron)
-    if done.key_means is None and has_slot and large and (any(map(blames_scores, faults)) or codes & PRECISION_CODES):
-        return done.model_copy(update={"key_means": key_means(subject)})
-    # DeepSpeed's logits are f32 already.
-    half_logits = neuron and options.dtype != "f32"
+    keys_would_help = large and (any(map(blames_scores, faults)) or codes & PRECISION_CODES)
+    if CENTRE_KEYS in offered and done.key_means is None and non_rotary_channels(spec).any() and keys_would_help:
+        return done.model_copy(update={"key_means": key_means(tested)})
     offset = measures.logit_offset > LARGE_OFFSET and not spec.tied
-    if not done.centre_head and half_logits and offset and codes & PRECISION_CODES:
+    if CENTRE_HEAD in offered and not done.centre_head and offset and codes & PRECISION_CODES:
         return done.model_copy(update={"centre_head": True})
     return None
 
 
 @torch.no_grad()
-def key_means(subject: Subject) -> list[list[float]]:
+def key_means(tested: ArtifactUnderTest) -> list[list[float]]:
     """Each layer's mean key on the source's own hidden states. Always on the CPU, so that a GPU changes no bit."""
-    checkpoint, options, cpu = subject.source.checkpoint, subject.plan.options, torch.device("cpu")
-    emulator, reference = open_emulator(subject.folder, options), Reference(checkpoint, cpu)
+    checkpoint, options, cpu = tested.source.checkpoint, tested.plan.options, torch.device("cpu")
+    emulator, reference = open_emulator(tested.folder, options), Reference(checkpoint, cpu)
     probe = calibration_probe(Texts(checkpoint.tokenizer(), emulator.spec.vocab), options.max_length)
     with reference.embedding() as embed:
         hidden = embed(probe.ids, probe.positions)
@@ -49,7 +48,8 @@ def key_means(subject: Subject) -> list[list[float]]:
     with progress.step("Calibrating a repair", emulator.spec.layers) as advance:
         for index in range(emulator.spec.layers):
             keys = run_layer(emulator, emulator.load_layer(index), index, probe, hidden, Arithmetic(torch.float32)).keys
-            means.append((keys[0].mean(0) * still_channels(emulator.spec)).tolist())
+            assert keys is not None
+            means.append((keys[0].mean(0) * non_rotary_channels(emulator.spec)).tolist())
             with reference.loaded(index):
                 hidden = reference.layer(index, hidden, probe.mask).output
             advance(1)

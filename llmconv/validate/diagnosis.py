@@ -2,9 +2,9 @@
 
 import torch
 
+from llmconv.emulation.attention import ScoreRange
+from llmconv.emulation.emulator import Emulator
 from llmconv.release.wording import figure
-from llmconv.runtimes.attention import ScoreRange
-from llmconv.runtimes.emulator import Emulator
 from llmconv.validate.distances import finite
 from llmconv.validate.logic import StageComparison
 
@@ -12,6 +12,7 @@ MOST_LISTED = 8
 
 
 def describe(stage: StageComparison, emulator: Emulator) -> str:
+    """Says by how much a stage differs, in which heads or tokens, and what triggers it."""
     error, limit = figure(finite(stage.error)), figure(finite(stage.threshold))
     parts = [f"In f32, {stage.place} differs from the source's: the worst token's error is {error}, against {limit}."]
     if stage.head_errors is not None:
@@ -21,7 +22,7 @@ def describe(stage: StageComparison, emulator: Emulator) -> str:
         rows = table.ids[errors > stage.threshold].tolist()
         parts.append(f"It shows for token {_listed(rows)}." if len(rows) <= MOST_LISTED else "")
     elif stage.place.layer is not None:
-        parts.append(provocation(stage))
+        parts.append(trigger(stage))
     return " ".join(filter(None, parts))
 
 
@@ -36,7 +37,7 @@ def _heads(stage: StageComparison, emulator: Emulator) -> str:
     return f"It is in head {_listed(heads)}, on rank {_listed(sorted({head // share for head in heads}))}."
 
 
-def provocation(stage: StageComparison) -> str:
+def trigger(stage: StageComparison) -> str:
     """What the failing tokens have in common, if most of the tokens like them fail."""
     columns = []
     for probe, errors in stage.errors:
@@ -63,11 +64,11 @@ def provocation(stage: StageComparison) -> str:
 
 def score_hazard(scores: ScoreRange, emulator: Emulator) -> str:
     """Why this layer's attention scores break the runtime, if they do."""
-    if scores.lowest_best < emulator.mask_fill + 20:  # within 20, a masked slot still takes weight
+    if scores.lowest_best < emulator.traits.mask_fill + 20:  # within 20, a masked slot still takes weight
         return (
             f"Its attention scores reach {figure(scores.peak)} in size, and one token's best is "
-            f"{figure(scores.lowest_best)}. The runtime gives masked slots {figure(emulator.mask_fill)}, and not minus "
-            "infinity, so attention goes to the masked slots."
+            f"{figure(scores.lowest_best)}. The runtime gives masked slots {figure(emulator.traits.mask_fill)}, "
+            "and not minus infinity, so attention goes to the masked slots."
         )
     return ""
 

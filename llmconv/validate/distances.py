@@ -26,12 +26,14 @@ def centred(logits: Tensor) -> Tensor:
 
 
 def kl_divergence(found: Tensor, source: Tensor) -> Tensor:
+    """For each token, the KL divergence of `found` from `source`, both of them logits."""
     expected = source.log_softmax(-1)
     divergence = (expected.exp() * (expected - found.log_softmax(-1))).sum(-1).clamp(min=0)
     return torch.where(found.isfinite().all(-1), divergence, inf).nan_to_num(nan=inf, posinf=inf)
 
 
 def finite(value: float | Tensor) -> float | None:
+    """The value, or None if it is NaN or infinite."""
     return float(value) if isfinite(value) else None
 
 

@@ -1,17 +1,17 @@
-"""The rules of checks 2 to 4: from a sweep's measurements to findings."""
+"""The rules of checks 2 to 4: from the layerwise measurements to findings."""
 
 from collections.abc import Iterator
 
-from llmconv.convert.repairs import still_channels
+from llmconv.convert.repairs import non_rotary_channels
 from llmconv.dtypes import F16_MAX
+from llmconv.emulation.emulator import Emulator
 from llmconv.options import HALF_RATIO_LIMIT, MIN_HEADROOM, WARN_KL, Options
+from llmconv.reference.rounding import Substitution
 from llmconv.release.wording import figure
 from llmconv.report import Check, Finding, LayerFigures, Place, Precision, Severity
-from llmconv.runtimes.emulator import Emulator
 from llmconv.validate import diagnosis
 from llmconv.validate.distances import finite
 from llmconv.validate.measures import LayerMeasures, Measures
-from llmconv.validate.rounding import Substitution
 
 MAX_APPROXIMATION_KL = 5e-4
 MOST_DESCRIBED = 3  # stages or layers for each check; the rest are counted
@@ -23,6 +23,7 @@ def finding(code: str, severity: Severity, check: Check, message: str, place: Pl
 
 
 def judge(measures: Measures, emulator: Emulator, substitution: Substitution) -> list[Finding]:
+    """The findings of checks 2 to 4."""
     findings = [
         *_few(list(_logic(measures, emulator)), "stages fail the logic check"),
         *_few(list(_half_arithmetic(measures, emulator)), "layers fail in half precision"),
@@ -31,13 +32,14 @@ def judge(measures: Measures, emulator: Emulator, substitution: Substitution) ->
     ]
     if measures.precision:
         findings += judge_precision(measures.precision, emulator.options, "the emulator", measures.first_non_finite)
-    if any(map(blames_scores, findings)) and still_channels(emulator.spec).any():
+    if any(map(blames_scores, findings)) and non_rotary_channels(emulator.spec).any():
         message = "Centred keys can shrink such scores. A conversion tries that, unless it is given --no-repair."
         findings.append(Finding(code="repair-exists", severity="info", message=message))
     return findings
 
 
 def blames_scores(found: Finding) -> bool:
+    """Whether a finding could stem from large attention scores."""
     codes = ("scores-below-mask", "mask-headroom", "f16-overflow", "f16-headroom", "half-error")
     return found.code in codes and found.place is not None and found.place.stage == "attention"
 
@@ -55,6 +57,7 @@ def layer_figures(measures: Measures, emulator: Emulator) -> list[LayerFigures]:
 
 
 def judge_precision(precision: Precision, options: Options, runner: str, place: Place | None = None) -> list[Finding]:
+    """Holds the mean KL against its limits. `runner` names what gave the logits."""
     kl = precision.mean_kl
     if kl is None:
         start = f", from {place} on" if place else ""
@@ -72,7 +75,7 @@ def judge_precision(precision: Precision, options: Options, runner: str, place: 
 
 
 def _way_out(options: Options, overflow: bool) -> str:
-    flag = "--amp" if options.target == "neuron" else "--dtype"
+    flag = options.flag("dtype")
     wider = {"f16": "bf16" if overflow else "f32", "bf16": "f16 or f32"}.get(options.dtype)
     return f"If no other finding explains it, try {flag} {wider}." if wider else ""
 
@@ -98,7 +101,7 @@ def _logic(measures: Measures, emulator: Emulator) -> Iterator[Finding]:
 
 
 def _peak(layer: LayerMeasures, emulator: Emulator) -> float:
-    return max(layer.peak, layer.scores.peak if emulator.half_scores else 0, 1e-30)
+    return max(layer.peak, layer.scores.peak if emulator.traits.half_scores else 0, 1e-30)
 
 
 def _peak_text(layer: LayerMeasures, emulator: Emulator) -> tuple[str, Place]:
@@ -140,10 +143,10 @@ def _headroom(measures: Measures, emulator: Emulator) -> Iterator[Finding]:
         )
         yield finding("f16-headroom", "warning", "precision", message, place)
     index, layer = min(measures.layers.items(), key=lambda item: item[1].scores.lowest_best)
-    if layer.scores.lowest_best < emulator.mask_fill / MIN_HEADROOM and not layer.attention.failed:
+    if layer.scores.lowest_best < emulator.traits.mask_fill / MIN_HEADROOM and not layer.attention.failed:
         message = (
             f"In layer {index} one token's best attention score is {figure(layer.scores.lowest_best)}. Other text may "
-            f"take it below {figure(emulator.mask_fill)}, the score of a masked slot."
+            f"take it below {figure(emulator.traits.mask_fill)}, the score of a masked slot."
         )
         yield finding("mask-headroom", "warning", "precision", message, layer.attention.place)
 
@@ -159,7 +162,7 @@ def _approximation(measures: Measures, substitution: Substitution) -> Iterator[F
         yield finding("approximation", "info", "logic", f"{message}.")
         return
     place = Place(stage="mlp" if substitution.eps is None else "attention", layer=0)
-    way = "Serve the model with transformers." if substitution.eps is None else "DeepSpeed keeps the epsilon."
+    way = "Serve the model with transformers, or try another target that `llmconv inspect` offers."
     yield finding(
         "approximation-too-costly", "error", "logic", f"{message}, above {figure(MAX_APPROXIMATION_KL)}. {way}", place
     )

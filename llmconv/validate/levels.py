@@ -1,6 +1,6 @@
 """Chooses the strongest evidence that this machine can give."""
 
-from pathlib import Path
+from typing import cast
 
 import torch
 
@@ -8,7 +8,9 @@ from llmconv.errors import InputError, MachineError
 from llmconv.options import Level, Options
 from llmconv.policies.spec import Spec
 from llmconv.report import Finding
-from llmconv.runtimes.interface import RealRuntime, Run
+from llmconv.targets import target_named
+from llmconv.targets.runtime import Machine, RealRuntime, Run
+from llmconv.validate.options import CheckOptions
 
 AUTO_SECONDS = 300
 OPERATIONS_PER_SECOND = {"cpu": 5e10, "cuda": 1e13}  # rough; for each thread on a CPU
@@ -19,29 +21,30 @@ def check_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def real_runtime(options: Options, neuron_python: Path | None) -> RealRuntime:
-    if options.target == "neuron":
-        from llmconv.runtimes.neuron.library import NeuronLibrary
-
-        return NeuronLibrary(neuron_python)
-    from llmconv.runtimes.deepspeed.device import DeepSpeedDevice
-
-    return DeepSpeedDevice()
+def real_runtime(options: Options, machine: Machine) -> RealRuntime | None:
+    """The real runtime of the options' target, if it has one."""
+    return target_named(options.target).runtime(machine)
 
 
-def require_level(asked: str, runtime: RealRuntime, spec: Spec, options: Options) -> None:
-    """A level that was asked for by name runs, or is an error: never a silent step down."""
-    if asked == "graph" and options.target != "neuron":
-        raise InputError("bad-option", "--check graph is for Neuron. For DeepSpeed use emulator or device.")
-    level: Level = "graph" if asked == "graph" else "device"
-    if asked == level and (obstacle := runtime.obstacle(level, spec, options)):
+def require_level(check_options: CheckOptions, spec: Spec, options: Options) -> None:
+    """Raises unless a level that was asked for by name can run: there is never a silent step down."""
+    if check_options.level not in ("graph", "device"):
+        return
+    level, runtime = cast(Level, check_options.level), real_runtime(options, check_options.machine)
+    if runtime is None or level not in options.levels:
+        advice = f"Use --check {' or '.join(options.levels)}."
+        raise InputError("bad-option", f"{options.title} has no --check {level}. {advice}")
+    if obstacle := runtime.obstacle(level, spec, options):
         raise MachineError("level-unavailable", f"--check {level} cannot run here. {obstacle}")
 
 
 def choose_level(
-    asked: str, runtime: RealRuntime, spec: Spec, options: Options, runs: list[Run]
+    asked: str, runtime: RealRuntime | None, spec: Spec, options: Options, runs: list[Run]
 ) -> tuple[Level, list[Finding]]:
-    levels: tuple[Level, ...] = ("device", "graph") if options.target == "neuron" else ("device",)
+    """The level to run, and a finding for each stronger one that `auto` passed over."""
+    if runtime is None:
+        return "emulator", []
+    levels = [level for level in reversed(options.levels) if level != "emulator"]
     if asked != "auto":
         return next((level for level in levels if level == asked), "emulator"), []
     device = check_device()

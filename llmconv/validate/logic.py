@@ -15,12 +15,15 @@ NOISE_MULTIPLE = 20.0
 
 @dataclass
 class StageComparison:
+    """The errors of one stage on every probe, and the noise that sets its threshold."""
+
     place: Place
     errors: list[tuple[Probe, Tensor]] = field(default_factory=list)  # [rows, tokens], zero on padding
     floor: float = 0.0
     head_errors: Tensor | None = None  # attention only: each head's worst, before the output projection
 
     def include(self, probe: Probe, errors: Tensor, noise: Tensor | None = None, judged: Tensor | None = None) -> None:
+        """Takes in one probe's errors and noise. Where `judged` is given, only those tokens count."""
         judged = probe.mask if judged is None else judged & probe.mask
         self.errors.append((probe, torch.where(judged, errors, 0)))
         if noise is not None:

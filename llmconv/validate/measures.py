@@ -1,15 +1,17 @@
-"""What a sweep measured."""
+"""What the layerwise comparison measured."""
 
 from dataclasses import dataclass, field
 
+from llmconv.emulation.attention import ScoreRange
 from llmconv.errors import ArtifactError
 from llmconv.report import Place, Precision
-from llmconv.runtimes.attention import ScoreRange
 from llmconv.validate.logic import StageComparison
 
 
 @dataclass
 class LayerMeasures:
+    """What was measured in one layer."""
+
     attention: StageComparison
     mlp: StageComparison
     scores: ScoreRange = field(default_factory=ScoreRange)
@@ -19,6 +21,8 @@ class LayerMeasures:
 
 @dataclass
 class Measures:
+    """What was measured in the whole model. A stage that could not be loaded is absent."""
+
     embedding: StageComparison | None = None
     layers: dict[int, LayerMeasures] = field(default_factory=dict)
     head: StageComparison | None = None

@@ -7,24 +7,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from llmconv.emulation.attention import positions_of
+from llmconv.emulation.traits import Traits
 from llmconv.errors import InputError
-from llmconv.options import Options
-from llmconv.runtimes.attention import positions_of
-from llmconv.runtimes.neuron.costs import LONGEST_PROMPT
 
 PROSE_TOKENS = 300  # past the first two cache buckets, and GPT-Neo's window
 CALIBRATION_TOKENS = 160
-LONG_NEURON_PROMPT = 500  # decoding then crosses every later bucket
+BEFORE_LONG_DECODING = 500  # tokens of prompt; decoding then crosses every later bucket
 DECODED = 8
 
 
 @dataclass(frozen=True, eq=False)
 class Probe:
+    """A batch of token ids, of which the first `prompt_length` are a prompt."""
+
     name: str
     ids: Tensor  # [rows, tokens]
     mask: Tensor  # bool, False on left padding
     prompt_length: int  # the rest is decoded from the cache
-    deep: bool = True  # checked at every layer, and not only at the first of each kind
+    every_layer: bool = True  # checked at every layer, and not only at the first of each kind
 
     @property
     def positions(self) -> Tensor:
@@ -45,7 +46,7 @@ class Texts:
         return [token for token in self.tokenizer(text, verbose=False)["input_ids"] if token < self.vocab]
 
     def take(self, names: tuple[str, ...], count: int, skip: int = 0) -> Tensor:
-        """`count` ids, going round again where the texts run out."""
+        """The first `count` ids of the named texts after `skip`, going round again where they run out."""
         texts = (resources.files(__package__).joinpath("texts", f"{name}.txt").read_text("utf-8") for name in names)
         ids = torch.tensor(self.encode("\n".join(texts)) if self.tokenizer else [], dtype=torch.int64)
         if len(ids) < 2 * DECODED:
@@ -54,27 +55,26 @@ class Texts:
         return ids[torch.arange(skip, skip + count) % len(ids)]
 
 
-def build_probes(texts: Texts, options: Options, left_padding: bool, prompts: list[str], real: bool) -> list[Probe]:
-    """`real` says that a real runtime will run them too. Their order matters there: a batch grows, then shrinks."""
-    limit, neuron = options.max_length, options.target == "neuron"
-    length = min(PROSE_TOKENS, limit)
+def build_probes(texts: Texts, limit: int, traits: Traits, prompts: list[str], real: bool) -> list[Probe]:
+    """The probes for an artifact of `limit` tokens.
+
+    `real` says that a real runtime will run them too. Their order matters there: a batch grows, then shrinks.
+    """
+    length, longest_prompt = min(PROSE_TOKENS, limit), traits.longest_prompt or limit
     probes = [_row("prose", texts.take(("prose",), length), length // 3)]
-    probes += _batches(texts, min(24, limit), options.batch_size if neuron else 4, left_padding, limit)
-    pair = torch.stack([texts.take(("code",), min(DECODED, limit), skip) for skip in (0, 40)])
-    pair = pair[: options.batch_size] if neuron else pair
-    probes.append(Probe("one-token prompt", pair, torch.ones_like(pair, dtype=torch.bool), 1, deep=False))
-
+    probes += _batches(texts, min(24, limit), traits.rows or 4, traits.left_padding, limit)
+    pair = torch.stack([texts.take(("code",), min(DECODED, limit), skip) for skip in (0, 40)])[: traits.rows]
+    probes.append(Probe("one-token prompt", pair, torch.ones_like(pair, dtype=torch.bool), 1, every_layer=False))
     ids = texts.take(("code", "prose"), limit)
-    if neuron and limit > length:
-        probes.append(_row("long decoding", ids, min(LONG_NEURON_PROMPT, limit - DECODED), deep=False))
-    if real or (not neuron and limit > length):
-        ids = ids[: LONGEST_PROMPT + DECODED] if neuron else ids
-        probes.append(_row("long prompt", ids, len(ids) - DECODED, deep=False))
-
+    if traits.longest_prompt and limit > length:  # far positions are then reached only by decoding
+        probes.append(_row("long decoding", ids, min(BEFORE_LONG_DECODING, limit - DECODED), every_layer=False))
+    if real or (not traits.longest_prompt and limit > length):
+        ids = ids[: longest_prompt + DECODED]
+        probes.append(_row("long prompt", ids, len(ids) - DECODED, every_layer=False))
     for number, prompt in enumerate(prompts, 1):
         if not (tokens := texts.encode(prompt)[:limit]):
             raise InputError("bad-prompts", f"Prompt {number} gives no tokens that this model has. Remove it.")
-        cut = min(len(tokens) - DECODED, LONGEST_PROMPT if neuron else limit)
+        cut = min(len(tokens) - DECODED, longest_prompt)
         probes.append(_row(f"prompt {number}", torch.tensor(tokens), cut))
     return probes
 
@@ -85,8 +85,8 @@ def calibration_probe(texts: Texts, limit: int) -> Probe:
     return _row("calibration", ids, len(ids))
 
 
-def _row(name: str, ids: Tensor, prompt_length: int, deep: bool = True) -> Probe:
-    return Probe(name, ids[None], torch.ones_like(ids, dtype=torch.bool)[None], max(1, prompt_length), deep)
+def _row(name: str, ids: Tensor, prompt_length: int, every_layer: bool = True) -> Probe:
+    return Probe(name, ids[None], torch.ones_like(ids, dtype=torch.bool)[None], max(1, prompt_length), every_layer)
 
 
 def _batches(texts: Texts, length: int, rows: int, left_padding: bool, limit: int) -> list[Probe]:

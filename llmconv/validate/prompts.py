@@ -11,6 +11,8 @@ MAX_PROMPTS = 256
 
 
 def read_prompts(path: Path) -> list[str]:
+    """Reads the file, and refuses one that is empty, malformed or past the limits."""
+
     def bad(problem: str) -> InputError:
         return InputError("bad-prompts", f"{path} {problem}")
 

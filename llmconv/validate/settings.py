@@ -1,12 +1,13 @@
 """Check 1, settings: the runtime will use the source's, but for the two allowed approximations."""
 
 from collections.abc import Iterator
+from dataclasses import fields
 from math import isclose
 
+from llmconv.emulation.emulator import Emulator
 from llmconv.policies.spec import Rotary, Spec
+from llmconv.reference.rounding import Substitution
 from llmconv.report import Finding, Place, Stage
-from llmconv.runtimes.emulator import Emulator
-from llmconv.validate.rounding import Substitution
 
 _PLAIN: dict[str, tuple[str, Stage]] = {
     "vocab": ("the vocabulary size", "embedding"),
@@ -28,23 +29,26 @@ _PLAIN: dict[str, tuple[str, Stage]] = {
     "final_norm": ("the final norm", "head"),
     "norm_affine": ("whether norms have weights", "attention"),
 }
+_COMPARED_BELOW = {"activation", "eps", "biases", "per_layer"}
+_NOT_COMPUTED_WITH = {"max_positions", "tied"}  # any field that is in none of these three is compared as it is
 ROPE_SPELLING = "The library reads rope_theta and rope_scaling, and never transformers 5's rope_parameters. "
 
 
 def allowed_substitution(wanted: Spec, emulator: Emulator) -> Substitution:
+    """The allowed approximations that the runtime makes on this model."""
     actual = emulator.spec
     return Substitution(
         tanh_gelu=(wanted.activation, actual.activation) == ("gelu_erf", "gelu_tanh"),
-        eps=actual.eps if emulator.fixed_eps and actual.eps != wanted.eps else None,
+        eps=actual.eps if emulator.traits.fixed_eps and actual.eps != wanted.eps else None,
     )
 
 
 def check_settings(wanted: Spec, emulator: Emulator, foreign: bool) -> list[Finding]:
+    """A finding for each setting in which the runtime will depart from `wanted`."""
     advice = "Convert the model again."
     if foreign:
-        advice = (
-            "The library fixes or ignores this setting; `llmconv neuron` rewrites the model, or says what would work."
-        )
+        command = f"`llmconv {emulator.options.target}`"
+        advice = f"The library fixes or ignores this setting; {command} rewrites the model, or says what would work."
     findings = []
     for what, source, actual, stage, layer in _differences(wanted, emulator):
         spelling = ROPE_SPELLING if foreign and what == "rotary positions" else ""
@@ -65,6 +69,9 @@ def _differences(wanted: Spec, emulator: Emulator) -> Iterator[tuple[str, object
     for field, (what, stage) in _PLAIN.items():
         if getattr(wanted, field) != getattr(actual, field):
             yield what, getattr(wanted, field), getattr(actual, field), stage, 0
+    for field in sorted({each.name for each in fields(wanted)} - set(_PLAIN) - _COMPARED_BELOW - _NOT_COMPUTED_WITH):
+        if getattr(wanted, field) != getattr(actual, field, None):
+            yield field, getattr(wanted, field), getattr(actual, field, None), "attention", 0
     if wanted.activation != actual.activation and not allowed.tanh_gelu:
         yield "the activation", wanted.activation, actual.activation, "mlp", 0
     if wanted.eps != actual.eps and allowed.eps is None:
@@ -72,8 +79,10 @@ def _differences(wanted: Spec, emulator: Emulator) -> Iterator[tuple[str, object
     if different := wanted.biases ^ actual.biases:
         lists = (", ".join(sorted(spec.biases)) or "none" for spec in (wanted, actual))
         yield "biases", next(lists), next(lists), "attention" if different & {"qkv", "o"} else "mlp", 0
-    if not _same_rotary(wanted.rotary, actual.rotary):
-        yield "rotary positions", _rotary(wanted.rotary), _rotary(actual.rotary), "attention", 0
+    for layer, (own, run) in enumerate(zip(wanted.per_layer, actual.per_layer, strict=False)):
+        if not _same_rotary(own.rotary, run.rotary):
+            yield "rotary positions", _rotary(own.rotary), _rotary(run.rotary), "attention", layer
+            break
     for layer, (source, used) in enumerate(zip(wanted.scales, actual.scales, strict=False)):
         if not isclose(source, used):
             yield f"layer {layer}'s attention scale", source, used, "attention", layer

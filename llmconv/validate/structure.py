@@ -3,34 +3,29 @@
 This covers what no probe reaches: every row of every table, every unit and every expert.
 """
 
-import json
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 
 from llmconv import progress
-from llmconv.convert.plan import Output
+from llmconv.convert.plan import Name, Output
 from llmconv.dtypes import short_name
-from llmconv.report import Finding, Place, Severity
-from llmconv.runtimes.deepspeed.files import STOCK_JSON
-from llmconv.runtimes.files import ArtifactFiles, Name, artifact_faults
-from llmconv.runtimes.neuron.files import SAFETENSORS_INDEX, SPLIT, NeuronFiles
+from llmconv.emulation.files import ArtifactFiles, artifact_faults
+from llmconv.report import Finding, Place
 from llmconv.source.tensors import all_finite
-from llmconv.validate.subject import Subject
+from llmconv.validate.artifact import ArtifactUnderTest
 
 AGAIN = "Convert the model again."
 MOST_EXPLAINED = 8  # differing tensors; the rest are counted
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def check_tensors(subject: Subject, files: ArtifactFiles) -> tuple[list[Finding], set[Name]]:
-    """Returns the findings, and the names of the tensors that are right."""
-    outputs = sorted(subject.plan.outputs(), key=lambda output: output.place.order())
-    findings, right, differing = list(_loader_faults(subject, files)), set(), []
+def check_tensors(tested: ArtifactUnderTest, files: ArtifactFiles) -> tuple[list[Finding], set[Name]]:
+    """Compares the files with the plan. Returns the findings, and the names of the tensors that are right."""
+    outputs = sorted(tested.plan.outputs(), key=lambda output: output.place.order())
+    findings, right, differing = list(files.loader_findings(tested.plan, tested.foreign)), set(), []
     with progress.step("Comparing tensors", sum(output.size for output in outputs)) as advance:
         for output in outputs:
-            if problem := _header_problem(output, files, subject.foreign):
+            if problem := _header_mismatch(output, files, tested.foreign):
                 findings.append(_error(problem[0], f"{output.name} {problem[1]}. {AGAIN}", output.place))
             elif _equal(_found(output, files), output.load()):
                 right.add(output.name)
@@ -47,7 +42,7 @@ def check_tensors(subject: Subject, files: ArtifactFiles) -> tuple[list[Finding]
         findings.append(_error("tensor-differs", f"{len(rest)} more tensors differ from the source.", rest[0].place))
 
     planned = {output.name for output in outputs}
-    for rank in [] if subject.foreign else [None, *range(files.options.degree)]:
+    for rank in [] if tested.foreign else [None, *range(files.options.degree)]:
         if surplus := [Name(key, rank) for key in files.index(rank) if Name(key, rank) not in planned]:
             findings.append(_error("unexpected-tensor", f"{surplus[0]} has no place in this model. {AGAIN}"))
     return findings, right
@@ -57,25 +52,7 @@ def _error(code: str, message: str, place: Place | None = None) -> Finding:
     return Finding(code=code, severity="error", message=message, check="structure", place=place)
 
 
-def _loader_faults(subject: Subject, files: ArtifactFiles) -> Iterator[Finding]:
-    if isinstance(files, NeuronFiles):
-        used, *others = files.candidates
-        written = SPLIT if files.options.format == "split" else SAFETENSORS_INDEX
-        if written in others and (files.folder / written).is_dir() == (written == SPLIT):
-            message = f"The library loads {used}, and never looks at {written} beside it. Remove the stale one."
-            severity: Severity = "warning" if subject.foreign else "error"
-            yield Finding(code="shadowed-checkpoint", severity=severity, message=message, check="structure")
-        return
-    path, planned = files.folder / STOCK_JSON, subject.plan.documents.get(STOCK_JSON)
-    try:
-        found = json.loads(path.read_bytes()) if path.exists() else None
-    except (ValueError, RecursionError):
-        found = "not JSON"
-    if found != planned:
-        yield _error("stock-config-differs", f"{STOCK_JSON} does not describe these files. {AGAIN}")
-
-
-def _header_problem(output: Output, files: ArtifactFiles, foreign: bool) -> tuple[str, str] | None:
+def _header_mismatch(output: Output, files: ArtifactFiles, foreign: bool) -> tuple[str, str] | None:
     stored = files.index(output.name.rank).get(output.name.key)
     if stored is None:
         return "missing-tensor", "is missing"

@@ -7,80 +7,78 @@ from dataclasses import replace
 import torch
 
 from llmconv import progress
+from llmconv.emulation.emulator import Emulator
 from llmconv.errors import ArtifactError, MachineError
 from llmconv.options import Level
+from llmconv.reference.model import Reference
 from llmconv.report import Finding, Place, Report
-from llmconv.runtimes.emulation import open_emulator
-from llmconv.runtimes.emulator import Emulator
-from llmconv.runtimes.interface import RealRuntime, Run
-from llmconv.runtimes.neuron.classes import token_buckets
-from llmconv.runtimes.neuron.costs import LONGEST_PROMPT
-from llmconv.runtimes.neuron.emulator import NeuronEmulator
+from llmconv.targets.planning import open_emulator
+from llmconv.targets.runtime import RealRuntime, Run
 from llmconv.validate.agreement import check_agreement, run_of
+from llmconv.validate.artifact import ArtifactUnderTest
 from llmconv.validate.judgement import finding, judge, layer_figures
+from llmconv.validate.layerwise import LayerwiseComparison
 from llmconv.validate.levels import check_device, choose_level, real_runtime
 from llmconv.validate.measures import Measures
-from llmconv.validate.method import Method
+from llmconv.validate.options import CheckOptions
 from llmconv.validate.probes import Texts, build_probes
-from llmconv.validate.reference import Reference
 from llmconv.validate.settings import allowed_substitution, check_settings
 from llmconv.validate.structure import check_tensors
-from llmconv.validate.subject import Subject
-from llmconv.validate.sweep import Sweep
 
 BLUNT_THRESHOLD = 0.05  # a logic limit above this tells little, and the report says so
 NEVER_STARTED = ("kernel-build", "gpu-memory")  # these say nothing of the artifact, as a crash or a hang might
 SIZES = ("layers", "hidden", "heads", "head_dim", "vocab", "projected_dim")
 
 
-def validate(subject: Subject, method: Method) -> tuple[Report, Measures | None]:
-    """Judge the folder as it is. The report's verdict is left for `conclude` to give."""
+def validate(tested: ArtifactUnderTest, check_options: CheckOptions) -> tuple[Report, Measures | None]:
+    """Checks the folder as it is. The report has the findings and the measurements, and no verdict yet."""
     report = Report(verdict="error")
     with torch.no_grad(), _full_f32():
         try:
-            return report, _check(subject, method, report)
+            return report, _check(tested, check_options, report)
         except ArtifactError as error:
             report.findings.append(finding(error.code, "error", "structure", error.message))
             return report, None
 
 
-def _check(subject: Subject, method: Method, report: Report) -> Measures | None:
-    plan, device = subject.plan, check_device()
+def _check(tested: ArtifactUnderTest, check_options: CheckOptions, report: Report) -> Measures | None:
+    plan, device = tested.plan, check_device()
     options, wanted = plan.options, plan.spec
-    emulator = open_emulator(subject.folder, options, device)
-    report.findings += check_settings(wanted, emulator, subject.foreign)
-    findings, right = check_tensors(subject, emulator.files)
+    emulator = open_emulator(tested.folder, options, device)
+    report.findings += check_settings(wanted, emulator, tested.foreign)
+    findings, right = check_tensors(tested, emulator.files)
     report.findings += findings
     if any(getattr(wanted, size) != getattr(emulator.spec, size) for size in SIZES) or _short_table(emulator):
         report.not_checked.append("No probe was run: the artifact's sizes are not the source's.")
         report.findings.append(finding("sizes-differ", "error", "structure", report.not_checked[-1]))
         return None
 
-    tokenizer = subject.source.checkpoint.tokenizer()
-    texts, padding = Texts(tokenizer, wanted.vocab), _left_padding(emulator)
-    boundaries = [*token_buckets(options.max_length), *filter(None, set(wanted.windows))]
-    runtime = real_runtime(options, method.neuron_python)
-    probes = build_probes(texts, options, padding, method.prompts, real=True)
-    runs = [run_of(probe, options, boundaries) for probe in probes]
-    level, passed_over = choose_level(method.level, runtime, emulator.spec, options, runs)
-    if method.thorough:
-        probes = [replace(probe, deep=True) for probe in probes]
+    tokenizer = tested.source.checkpoint.tokenizer()
+    texts, traits, prompts = Texts(tokenizer, wanted.vocab), emulator.traits, check_options.prompts
+    boundaries = [*traits.boundaries, *filter(None, set(wanted.windows))]
+    runtime = real_runtime(options, check_options.machine)
+    probes = build_probes(texts, options.max_length, traits, prompts, real=True)
+    runs = [run_of(probe, traits, boundaries) for probe in probes]
+    level, passed_over = choose_level(check_options.level, runtime, emulator.spec, options, runs)
+    if check_options.thorough:
+        probes = [replace(probe, every_layer=True) for probe in probes]
     elif level == "emulator":
-        probes = build_probes(texts, options, padding, method.prompts, real=False)
+        probes = build_probes(texts, options.max_length, traits, prompts, real=False)
 
-    overrides = subject.unrounded(right)
+    rounding = tested.rounding or traits.rounding
+    overrides = tested.unrounded(right, rounding)
     substitution = allowed_substitution(wanted, emulator)
-    sweep = Sweep(
-        Reference(subject.source.checkpoint, device),
+    comparison = LayerwiseComparison(
+        Reference(tested.source.checkpoint, device),
         emulator,
         type(emulator)(emulator.files.overridden(overrides), device),
         {output.place.layer for output in plan.outputs() if output.name in overrides},
-        subject.rounding,
+        rounding,
         substitution,
     )
     # ALiBi grows with the position and is added in half precision, so there precision falls along the row.
-    whole = level != "emulator" or (wanted.positions == "alibi" and options.dtype != "f32")
-    measures = sweep.run([probe.to(device) for probe in probes], whole)
+    end_to_end = level != "emulator" or (wanted.positions == "alibi" and options.dtype != "f32")
+    measures = comparison.run([probe.to(device) for probe in probes], end_to_end)
     report.evidence.append("emulator")
     explained = {f.place.layer for f in report.findings if f.place}
     for place, error in measures.unloadable:
@@ -92,32 +90,38 @@ def _check(subject: Subject, method: Method, report: Report) -> Measures | None:
     report.layers = layer_figures(measures, emulator)
     report.precision = measures.precision
 
-    if level != "emulator" and all(f.severity != "error" for f in report.findings):
+    report.thorough = max(probe.ids.shape[1] for probe in probes if probe.every_layer) >= options.max_length
+    if runtime and level != "emulator" and all(f.severity != "error" for f in report.findings):
         try:
-            _run_for_real(runtime, level, subject, sweep, runs, report)
+            _run_for_real(runtime, level, tested, comparison, runs, report)
         except MachineError as error:
-            if method.level != "auto" or error.code not in NEVER_STARTED:
+            if check_options.level != "auto" or error.code not in NEVER_STARTED:
                 raise
             report.evidence.remove(level)
             message = f"The {level} check was passed over. {error}"
             report.findings.append(Finding(code=f"{level}-cannot-start", severity="info", message=message))
-    report.not_checked += _not_checked(sweep, report.evidence, tokenizer is not None)
+    report.not_checked += _not_checked(comparison, report.evidence, tokenizer is not None)
     return measures
 
 
 def _run_for_real(
-    runtime: RealRuntime, level: Level, subject: Subject, sweep: Sweep, runs: list[Run], report: Report
+    runtime: RealRuntime,
+    level: Level,
+    tested: ArtifactUnderTest,
+    comparison: LayerwiseComparison,
+    runs: list[Run],
+    report: Report,
 ) -> None:
-    if sweep.emulator.device.type == "cuda":
+    if comparison.emulator.device.type == "cuda":
         torch.cuda.empty_cache()
     report.evidence.append(level)
     try:
         with progress.step(f"Running the probes ({level})"):
-            observed = runtime.observe(level, subject.folder, subject.plan.options, runs)
+            observed = runtime.observe(level, tested.folder, tested.plan.options, runs)
     except ArtifactError as error:
         report.findings.append(finding(error.code, "error", "agreement", error.message))
         return
-    run, findings = check_agreement(sweep, level, runs, observed)
+    run, findings = check_agreement(comparison, level, runs, observed)
     report.runs.append(run)
     report.findings += findings
     if warning := observed.details.get("warning"):
@@ -132,31 +136,29 @@ def _short_table(emulator: Emulator) -> bool:
     return emulator.spec.positions == "learned" and emulator.options.max_length > (emulator.spec.max_positions or 0)
 
 
-def _left_padding(emulator: Emulator) -> bool:
-    return not isinstance(emulator, NeuronEmulator) or emulator.recipe.left_padding
-
-
-def _not_checked(sweep: Sweep, evidence: list[Level], has_text: bool) -> Iterator[str]:
-    emulator, options, probes = sweep.emulator, sweep.emulator.options, [stream.probe for stream in sweep.streams]
+def _not_checked(comparison: LayerwiseComparison, evidence: list[Level], has_text: bool) -> Iterator[str]:
+    emulator, options, probes = (
+        comparison.emulator,
+        comparison.emulator.options,
+        [state.probe for state in comparison.states],
+    )
+    traits = emulator.traits
     if "device" not in evidence:
-        hardware = (
-            "AWS's compiler and Neuron hardware" if options.target == "neuron" else "DeepSpeed's kernels on a GPU"
-        )
-        yield f"{hardware}: use --check device."
-    deepest = max(probe.ids.shape[1] for probe in probes if probe.deep)
-    if deepest < options.max_length:
-        yield f"Past {deepest} tokens, layer-by-layer checks ran only on the first layer of each kind: use --thorough."
-    if max(stream.probe.ids.shape[1] for stream in sweep.streams if stream.whole) < options.max_length:
-        yield f"End-to-end precision past {deepest} tokens: use --thorough."
-    if options.target == "neuron" and options.max_length > LONGEST_PROMPT:
-        yield f"Prompts of more than {LONGEST_PROMPT:,} tokens, for which the library may pick another kernel."
-    if not _left_padding(emulator):
+        yield f"{traits.hardware}{': use --check device' if 'device' in options.levels else ''}."
+    longest = max(probe.ids.shape[1] for probe in probes if probe.every_layer)
+    if longest < options.max_length:
+        yield f"Past {longest} tokens, layer-by-layer checks ran only on the first layer of each kind: use --thorough."
+    if max(state.probe.ids.shape[1] for state in comparison.states if state.end_to_end) < options.max_length:
+        yield f"End-to-end precision past {longest} tokens: use --thorough."
+    if options.max_length > (traits.longest_prompt or options.max_length):
+        yield f"Prompts of more than {traits.longest_prompt:,} tokens, for which the library may pick another kernel."
+    if not traits.left_padding:
         yield "Left padding, which this artifact's limits rule out."
     if not has_text:
         yield "Real text: the source has no tokenizer, so the probes were seeded random ids."
     if any(p.name.startswith("prompt ") and p.ids.shape[1] == options.max_length for p in probes):
         yield f"Anything in your prompts past {options.max_length} tokens."
-    if blunt := [stage for stage in sweep.measures.stages() if stage.threshold > BLUNT_THRESHOLD]:
+    if blunt := [stage for stage in comparison.measures.stages() if stage.threshold > BLUNT_THRESHOLD]:
         yield f"Small logic faults in {blunt[0].place}, where the source's own f32 noise is large."
 
 

@@ -2,12 +2,12 @@
 
 import random
 
-from llmconv.options import Options
 from llmconv.release.seal import seal
 from llmconv.report import Precision, Report, SourceIdentity
+from llmconv.targets.neuron.options import NeuronOptions
 
 WEIGHT = "pytorch_model.bin/p0.weight"
-OPTIONS = Options(target="neuron", degree=2, dtype="f16", max_length=128)
+OPTIONS = NeuronOptions(degree=2, dtype="f16", max_length=128)
 SOURCE = SourceIdentity(location="/models/tiny", model_type="gpt2", config_sha256="0" * 64, files={"model.bin": 1})
 
 

@@ -14,6 +14,7 @@ def describe(config: Any) -> Spec:
     return Spec(
         **settings.sizes(config),
         intermediate=4 * config.hidden_size,
+        norm="layer",
         eps=config.layer_norm_epsilon,
         activation="gelu_tanh",
         wiring="normed-residual" if config.apply_residual_connection_post_layernorm else "sequential",

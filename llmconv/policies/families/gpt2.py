@@ -12,15 +12,17 @@ def describe(config: Any) -> Spec:
     sizes = settings.sizes(config)
     scale = sizes["head_dim"] ** -0.5 if config.scale_attn_weights else 1.0
     by_layer = config.scale_attn_by_inverse_layer_idx
-    sizes["scales"] = tuple(scale / (index + 1) if by_layer else scale for index in range(config.n_layer))
+    scales = [scale / (index + 1) if by_layer else scale for index in range(config.n_layer)]
     return Spec(
         **sizes,
         intermediate=config.n_inner or 4 * config.n_embd,
+        norm="layer",
         eps=config.layer_norm_epsilon,
         activation=settings.activation(config.activation_function),
+        wiring="sequential",
         positions="learned",
         biases=frozenset({"qkv", "o", "mlp"}),
-    )
+    ).with_layers(scale=scales)
 
 
 POLICY = Policy(

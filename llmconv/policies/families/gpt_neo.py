@@ -14,16 +14,16 @@ def describe(config: Any) -> Spec:
     if len(kinds) != config.num_layers or not set(kinds) <= {"global", "local"}:
         raise settings.contradiction(f"attention_layers must name {config.num_layers} layers as global or local")
     size = settings.window("window_size", config.window_size)
-    sizes["windows"] = tuple(size if kind == "local" else None for kind in kinds)
-    sizes["scales"] = (1.0,) * config.num_layers
     return Spec(
         **sizes,
         intermediate=config.intermediate_size or 4 * config.hidden_size,
+        norm="layer",
         eps=config.layer_norm_epsilon,
         activation=settings.activation(config.activation_function),
+        wiring="sequential",
         positions="learned",
         biases=frozenset({"o", "mlp"}),
-    )
+    ).with_layers(scale=1.0, window=[size if kind == "local" else None for kind in kinds])
 
 
 POLICY = Policy(

@@ -13,13 +13,13 @@ def describe(config: Any) -> Spec:
     return Spec(
         **sizes,
         intermediate=config.intermediate_size,
+        norm="layer",
         eps=config.layer_norm_eps,
         activation=settings.activation(config.hidden_act),
         wiring="parallel" if config.use_parallel_residual else "sequential",
         positions="rotary",
-        rotary=settings.rotary(config, sizes["head_dim"], partial=True),
         biases=frozenset({"qkv", "o", "mlp"} if config.attention_bias else {"mlp"}),
-    )
+    ).with_layers(rotary=settings.rotary(config, sizes["head_dim"], partial=True))
 
 
 POLICY = Policy(
@@ -37,5 +37,6 @@ POLICY = Policy(
     ],
     after=[Plain("final_layer_norm", "final_norm")],
     head="embed_out",
+    rope_keys=("rotary_emb_base", "rotary_pct"),
     buffers=["attention.bias", "attention.masked_bias"],
 )

@@ -16,13 +16,13 @@ def describe(config: Any) -> Spec:
     return Spec(
         **sizes,
         intermediate=config.n_inner or 4 * config.n_embd,
+        norm="layer",
         eps=config.layer_norm_epsilon,
         activation=settings.activation(config.activation_function),
         wiring="parallel-shared-norm",
         positions="rotary",
-        rotary=settings.plain_rotary(width, sizes["head_dim"], ROTARY_BASE, interleaved=True),
         biases=frozenset({"mlp", "head"}),
-    )
+    ).with_layers(rotary=settings.plain_rotary(width, sizes["head_dim"], ROTARY_BASE, interleaved=True))
 
 
 POLICY = Policy(

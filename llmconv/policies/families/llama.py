@@ -17,11 +17,11 @@ def shaped_like_llama(config: Any, biases: frozenset[str] = frozenset()) -> Spec
         norm="rms",
         eps=config.rms_norm_eps,
         activation=settings.activation(config.hidden_act),
+        wiring="sequential",
         positions="rotary",
-        rotary=settings.rotary(config, sizes["head_dim"]),
         biases=biases,
         gated=True,
-    )
+    ).with_layers(rotary=settings.rotary(config, sizes["head_dim"]))
 
 
 def describe(config: Any) -> Spec:

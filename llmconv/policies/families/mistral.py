@@ -9,8 +9,7 @@ from llmconv.policies.spec import Spec
 
 
 def describe(config: Any) -> Spec:
-    spec = llama.shaped_like_llama(config)
-    return replace(spec, windows=(settings.window("sliding_window", config.sliding_window),) * spec.layers)
+    return llama.shaped_like_llama(config).with_layers(window=settings.window("sliding_window", config.sliding_window))
 
 
 POLICY = replace(llama.POLICY, describe=describe)

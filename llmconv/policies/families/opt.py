@@ -14,6 +14,7 @@ def describe(config: Any) -> Spec:
     return Spec(
         **settings.sizes(config),
         intermediate=config.ffn_dim,
+        norm="layer",
         eps=1e-5,  # torch's default: the config has no such setting
         activation=settings.activation(config.activation_function),
         wiring="sequential" if config.do_layer_norm_before else "post-norm",

@@ -14,7 +14,7 @@ def describe(config: Any) -> Spec:
     if len(config.layer_types) != config.num_hidden_layers or not set(config.layer_types) <= set(known):
         raise settings.contradiction(f"layer_types must name {config.num_hidden_layers} layers as {' or '.join(known)}")
     spec = llama.shaped_like_llama(config, frozenset({"qkv"}))
-    return replace(spec, windows=tuple(known[kind] for kind in config.layer_types))
+    return spec.with_layers(window=[known[kind] for kind in config.layer_types])
 
 
 POLICY = replace(llama.POLICY, describe=describe)

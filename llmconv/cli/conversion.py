@@ -1,0 +1,77 @@
+"""The commands that convert a model or validate an artifact."""
+
+from typing import Any
+
+import click
+
+from llmconv.cli.flags import FILE, as_json, option_flags, python_flags, revision, stacked
+from llmconv.cli.outcome import reporting
+from llmconv.options import TARGET_OPTIONS, loading_keywords
+from llmconv.report import Report
+
+checking = stacked(
+    revision,
+    click.option(
+        "--check",
+        type=click.Choice(["auto", "emulator", "graph", "device", "none"], case_sensitive=False),
+        default="auto",
+        help="The evidence to gather. auto runs the emulator, then the strongest level that this machine can.",
+    ),
+    click.option("--prompts", type=FILE, help="Also check this text: one prompt to a line, or a .jsonl file."),
+    click.option("--thorough", is_flag=True, help="Send every probe through every layer."),
+    click.option("--max-kl", type=float, help="The mean KL above which the artifact fails.  [default: 0.05]"),
+    click.option("--strict", is_flag=True, help="Fail on any warning."),
+    click.option("--junit", type=FILE, help="Also write the result as JUnit XML."),
+    click.option("--summary", type=FILE, help="Also write the result as Markdown."),
+    as_json,
+)
+converting = stacked(
+    click.argument("model", default="."),
+    click.option("-o", "--output", metavar="DIR", help="The artifact's folder.  [default: a new one in this folder]"),
+    checking,
+    click.option("--no-repair", "repair", flag_value=False, default=True, help="Do not repair what a check finds."),
+    click.option("--dry-run", is_flag=True, help="Print the plan, and write nothing."),
+    click.option("--force", is_flag=True, help="Replace an earlier artifact at the output."),
+)
+
+
+def converter(target: str) -> click.Command:
+    """The command that converts for one target. Its help is the docstring of the target's options."""
+    options = TARGET_OPTIONS[target]
+
+    @click.command(target, help=options.__doc__)
+    @stacked(*(option_flags(name, options.model_fields[name], words) for name, words in options.keywords().items()))
+    @python_flags([target])
+    @converting
+    @reporting
+    def command(**keywords: Any) -> Report:
+        from llmconv.pipeline.conversion import convert
+
+        return convert(target, **keywords)
+
+    return command
+
+
+def validate() -> click.Command:
+    """The command `validate`, with the flags of every target that say how a folder is loaded."""
+    fields = {name: own.model_fields[name] for own in TARGET_OPTIONS.values() for name in own.keywords()}
+
+    @click.command("validate")
+    @click.argument("artifact")
+    @click.option("--source", metavar="MODEL", help="The model to compare with.  [default: the manifest's]")
+    @click.option("--record", is_flag=True, help="Write the result into the artifact, if its evidence is no weaker.")
+    @click.option("--html", type=FILE, help="Also write the result as an HTML page.")
+    @checking
+    @stacked(*(option_flags(name, fields[name], words) for name, words in loading_keywords().items()))
+    @python_flags(TARGET_OPTIONS)
+    @reporting
+    def command(**keywords: Any) -> Report:
+        """Compare ARTIFACT with its source.
+
+        It may be a Neuron folder that llmconv did not write: give --source, and --tp and --dtype as you load it.
+        """
+        from llmconv.pipeline.recheck import recheck
+
+        return recheck(**keywords)
+
+    return command

@@ -1,0 +1,62 @@
+"""The commands that look at a model, try an artifact or examine the machine. They write nothing."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from llmconv.cli import terminal
+from llmconv.cli.flags import as_json, python_flags, revision
+from llmconv.cli.outcome import emit
+from llmconv.options import TARGET_OPTIONS
+
+
+@click.command()
+@click.argument("model", default=".")
+@revision
+@as_json
+def inspect(model: str, revision: str | None, as_json: bool) -> None:
+    """Say what MODEL is, and which targets, degrees and instances it fits."""
+    from llmconv.pipeline.inspection import inspect_model
+
+    emit(lambda: inspect_model(model, revision), as_json, terminal.show_inspection)
+
+
+def generate() -> click.Command:
+    """The command `generate`, with a backend for each target."""
+
+    @click.command("generate")
+    @click.argument("artifact", type=click.Path(path_type=Path))
+    @click.option("--prompt", required=True, metavar="TEXT")
+    @click.option("--max-new-tokens", type=click.IntRange(min=1), default=40, show_default=True)
+    @click.option(
+        "--backend",
+        type=click.Choice(["auto", "emulator", *TARGET_OPTIONS]),
+        default="auto",
+        help="auto uses the real runtime where this machine has it, and the emulator elsewhere.",
+    )
+    @python_flags(TARGET_OPTIONS)
+    def command(artifact: Path, prompt: str, max_new_tokens: int, backend: str, **pythons: Any) -> None:
+        """Continue a prompt greedily with ARTIFACT."""
+        from llmconv.pipeline.completion import complete
+        from llmconv.pipeline.request import take_machine
+
+        machine = take_machine(pythons)
+        emit(lambda: complete(artifact, prompt, max_new_tokens, backend, machine), False, terminal.show_completion)
+
+    return command
+
+
+def doctor() -> click.Command:
+    """The command `doctor`, with a flag for each target's environment."""
+
+    @click.command("doctor")
+    @python_flags(TARGET_OPTIONS)
+    def command(**pythons: Any) -> None:
+        """Say which checks this machine can run, and how to get the rest."""
+        from llmconv.pipeline.doctor import examine
+        from llmconv.pipeline.request import take_machine
+
+        emit(lambda: examine(take_machine(pythons)), False, terminal.show_abilities)
+
+    return command

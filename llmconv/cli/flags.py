@@ -1,0 +1,57 @@
+"""The flags that several commands share, and those that follow from a target's options."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+import click
+from pydantic.fields import FieldInfo
+
+from llmconv.options import TARGET_OPTIONS, flag_of
+
+Decorator = Callable[[Callable], Callable]
+FILE = click.Path(dir_okay=False, path_type=Path)
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object and nothing else.")
+revision = click.option("--revision", metavar="REV", help="The Hub branch, tag or commit.")
+
+
+def stacked(*decorators: Decorator) -> Decorator:
+    """One decorator that applies these as if they were written in this order."""
+
+    def apply(function: Callable) -> Callable:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return apply
+
+
+def option_flags(name: str, field: FieldInfo, keywords: tuple[str, ...]) -> Decorator:
+    """A flag for each spelling of one option. Help lists the first, and names the others beside it."""
+    first, *others = map(flag_of, keywords)
+    kind: dict[str, Any] = {"metavar": name.upper()}
+    if field.annotation is bool:
+        kind = {"is_flag": True, "default": None}
+    elif field.annotation is int:
+        kind = {"type": int}
+    elif get_origin(field.annotation) is Literal and name != "dtype":  # a dtype has many spellings
+        kind = {"type": click.Choice(get_args(field.annotation))}
+    also = f"  Also {', '.join(others)}." if others else ""
+    hidden = (click.option(flag, hidden=True, **kind) for flag in others)
+    return stacked(click.option(first, help=f"{field.description}{also}", **kind), *hidden)
+
+
+def python_flags(targets: Iterable[str]) -> Decorator:
+    """`--NAME-python` for each of these targets whose library lives in an environment of its own."""
+    return stacked(
+        *(
+            click.option(
+                f"--{name}-python",
+                type=FILE,
+                help=f"The Python that has {library}.  [default: $LLMCONV_{name.upper()}_PYTHON]",
+            )
+            for name in targets
+            if (library := TARGET_OPTIONS[name].environment)
+        )
+    )

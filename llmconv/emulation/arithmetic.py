@@ -1,0 +1,62 @@
+"""Half precision, emulated by rounding around f32 operations. On a CPU that is 7 to 70 times faster than native."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+HEAD_BLOCK = 2**23  # elements of an output head that are held in f32 at a time
+
+
+class Arithmetic:
+    """Rounds to `dtype` wherever the runtime stores a result. Tensors themselves stay f32."""
+
+    def __init__(self, dtype: torch.dtype, *, tf32: bool = False, watch: bool = False) -> None:
+        self.dtype, self.tf32, self.watch = dtype, tf32, watch
+        self.peak = 0.0  # with `watch`, the largest magnitude that was stored
+
+    def round(self, values: Tensor) -> Tensor:
+        """Rounds values that the runtime stores, and with `watch` notes the largest."""
+        if self.watch and values.numel():
+            low, high = torch.aminmax(values)
+            self.peak = max(self.peak, -float(low), float(high))
+        return self.round_unwatched(values)
+
+    def round_unwatched(self, values: Tensor) -> Tensor:
+        """Rounds values whose size is accounted for elsewhere, such as attention scores."""
+        return values.to(self.dtype).float()
+
+    def constant(self, value: float) -> float:
+        """The nearest value that the dtype holds."""
+        return float(torch.tensor(value).to(self.dtype))
+
+    def product(self, left: Tensor, right: Tensor) -> Tensor:
+        """Multiplies two matrices in f32, and does not round the result."""
+        return _tf32(left) @ _tf32(right) if self.tf32 else left @ right
+
+    def linear(self, values: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
+        """Multiplies by `matrix` [in, out], rounds, and then adds the bias and rounds again."""
+        result = self.round(self.product(values, matrix))
+        return result if bias is None else self.round(result + bias)
+
+
+def _tf32(values: Tensor) -> Tensor:
+    """Keep ten bits of the mantissa, as tensor cores do."""
+    return ((values.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
+
+
+def normalise(values: Tensor, kind: str, eps: float, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    """Applies a LayerNorm, or an RMS norm, in f32."""
+    if kind == "layer":
+        return F.layer_norm(values, values.shape[-1:], weight, bias, eps)
+    scaled = values * torch.rsqrt(values.square().mean(-1, keepdim=True) + eps)
+    return scaled if weight is None else scaled * weight
+
+
+def activate(values: Tensor, name: str) -> Tensor:
+    return F.gelu(values, approximate="tanh") if name == "gelu_tanh" else {"relu": F.relu, "silu": F.silu}[name](values)
+
+
+def head_product(hidden: Tensor, head: Tensor) -> Tensor:
+    """f32 logits from a head [vocab, width] that stays in its stored dtype."""
+    rows = max(1, HEAD_BLOCK // head.shape[1])
+    return torch.cat([F.linear(hidden, block.to(hidden)) for block in head.split(rows)], -1)

@@ -1,0 +1,111 @@
+"""Writes an artifact into staging, validates it, repairs it where a check calls for that, and compiles it."""
+
+from dataclasses import dataclass, replace
+from math import inf
+
+from llmconv.convert.plan import Plan
+from llmconv.convert.repairs import Repairs
+from llmconv.convert.writer import write
+from llmconv.errors import MachineError
+from llmconv.options import Options
+from llmconv.pipeline.reporting import conclude
+from llmconv.pipeline.request import Request
+from llmconv.policies.binding import Source
+from llmconv.release.manifest import FileDigest
+from llmconv.release.staging import Staging
+from llmconv.report import Report
+from llmconv.targets.planning import make_plan
+from llmconv.targets.runtime import RealRuntime
+from llmconv.validate.artifact import ArtifactUnderTest
+from llmconv.validate.levels import real_runtime, require_level
+from llmconv.validate.options import CheckOptions
+from llmconv.verdict import badness
+
+
+def require_machine(source: Source, plan: Plan, check_options: CheckOptions) -> None:
+    """Raises before any long work if a check or the compiler that was asked for cannot run."""
+    options = plan.options
+    require_level(check_options, plan.spec, options)
+    if options.compiled and (reason := _compiler(options, check_options).compile_obstacle(plan.runtime_class, options)):
+        raise MachineError("cannot-compile", f"--compile cannot run here. {reason}")
+    if check_options.level != "none":
+        check_options.require_tokenizer(source.checkpoint.tokenizer())
+
+
+def _compiler(options: Options, check_options: CheckOptions) -> RealRuntime:
+    runtime = real_runtime(options, check_options.machine)
+    assert runtime is not None  # only a target with a real runtime offers --compile
+    return runtime
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """The result of validating the artifact with one set of repairs."""
+
+    repairs: Repairs
+    report: Report
+
+    def score(self) -> tuple[int, float]:
+        """The verdict's rank and the mean KL. Lower is better."""
+        kl = self.report.precision.mean_kl if self.report.precision else None
+        return badness(self.report.verdict), inf if kl is None else kl
+
+
+@dataclass
+class Builder:
+    """Fills the staging folder with the best artifact that the allowed repairs give."""
+
+    source: Source
+    options: Options
+    request: Request
+    staging: Staging
+
+    def build(self) -> tuple[Report, dict[str, FileDigest], Plan]:
+        """The report, the digests of the weight files, and the plan of what is now in staging."""
+        checks, compiling = self.request.check_options, self.options.compiled
+        self._write(Repairs())
+        report = conclude(None, self.source, self.plan)
+        if checks.level != "none":
+            # Compiling is slow, so the emulator has its say first.
+            report = self._validated_and_repaired(replace(checks, level="emulator") if compiling else checks)
+        if compiling and report.verdict != "fail":
+            log = self.staging.output.with_name(f"{self.staging.output.name}.llmconv-compiler.log")
+            _compiler(self.options, checks).compile(self.staging.folder, self.options, log)
+            if checks.level not in ("none", "emulator"):
+                report = self._validated(checks)[0].report
+        return report, self.digests, self.plan
+
+    def _write(self, repairs: Repairs) -> None:
+        self.staging.clear()
+        self.repairs, self.plan = repairs, make_plan(self.source, self.options, repairs)
+        self.digests = write(self.plan, self.source.checkpoint, self.staging.folder)
+
+    def _validated(self, check_options: CheckOptions) -> tuple[Attempt, Repairs | None]:
+        """The result, and the repairs to try next."""
+        # Only here are transformers' models imported, which takes seconds that `--check none` need not spend.
+        from llmconv.validate.calibration import next_repairs
+        from llmconv.validate.validator import validate
+
+        tested = ArtifactUnderTest.converted(self.source, self.staging.folder, self.options, self.repairs)
+        checks, measures = validate(tested, check_options)
+        report = conclude(checks, self.source, self.plan)
+        further = next_repairs(tested, report, measures, self.repairs) if self.request.repair else None
+        return Attempt(self.repairs, report), further
+
+    def _validated_and_repaired(self, check_options: CheckOptions) -> Report:
+        """Keeps a repair if it improves the verdict, or at least halves the KL."""
+        best, further = self._validated(check_options)
+        digests = self.digests
+        while further:
+            self._write(further)
+            attempt, further = self._validated(check_options)
+            (rank, kl), (best_rank, best_kl) = attempt.score(), best.score()
+            if (rank, 2 * kl) < (best_rank, best_kl):
+                best, digests = attempt, self.digests
+        if best.repairs != self.repairs and best.report.verdict != "fail":
+            self._write(best.repairs)
+            if self.digests != digests:
+                raise MachineError(
+                    "not-reproducible", "Writing the same weights twice gave different files. Check the disk."
+                )
+        return best.report

@@ -1,0 +1,30 @@
+"""Decides whether a later check's result replaces the one that an artifact holds."""
+
+from pathlib import Path
+
+from llmconv.release.manifest import Manifest
+from llmconv.release.seal import record
+from llmconv.report import Finding, Report
+from llmconv.verdict import strength
+
+
+def record_if_due(folder: Path, report: Report, manifest: Manifest) -> Finding:
+    """Records the report unless `_obstacle` objects, and returns the note that says which."""
+    if reason := _obstacle(report, manifest):
+        return Finding(code="not-recorded", severity="info", message=f"The artifact was left as it is: {reason}.")
+    record(folder, report.model_copy(update={"source": manifest.source}), checked=manifest)
+    return Finding(code="recorded", severity="info", message="This result is now recorded in the artifact.")
+
+
+def _obstacle(report: Report, manifest: Manifest) -> str | None:
+    """A failure is always recorded, and stays, unless it may only mean that these are the wrong files or source."""
+    if any(f.severity == "error" and f.check in ("digests", "structure") for f in report.findings):
+        return "the files are not those of the manifest and the source"
+    if report.verdict == "fail":
+        return None
+    if manifest.verdict == "fail":
+        return "it has failed an earlier check, and only a new conversion clears that"
+    new, old = strength(report.evidence), strength(manifest.evidence)
+    if new < old or (new == old and (report.verdict, manifest.verdict) == ("pass", "warn")):
+        return f"its verdict, {manifest.verdict}, rests on evidence that is no weaker ({', '.join(manifest.evidence)})"
+    return None

@@ -1,0 +1,50 @@
+"""Completes a report from the checks, the plan and the source, in the same way for a conversion and a later check."""
+
+from collections.abc import Iterator
+
+from llmconv.convert.plan import Plan
+from llmconv.policies.binding import Source
+from llmconv.report import Finding, Report
+from llmconv.verdict import judged
+
+README_FOLDER = "."  # the artifact's own README loads it from inside, wherever it has been moved
+
+COMPILED_NOT_RUN = Finding(
+    code="compiled-not-run",
+    severity="warning",
+    message="No device has run the compiled graphs. On the instance, run `llmconv validate --check device --record`.",
+)
+
+
+def conclude(checks: Report | None, source: Source, plan: Plan) -> Report:
+    """The whole report, with its verdict. `checks` is None where none ran."""
+    report = checks or Report(verdict="error", not_checked=["Everything: no check was run."])
+    errors = [finding for finding in report.findings if finding.severity == "error"]
+    findings = [*report.findings, *plan.findings, *source.checkpoint.findings]
+    if errors or all(run.level != "device" for run in report.runs):
+        findings += [*plan.until_device_run, *[COMPILED_NOT_RUN] * plan.options.compiled]
+    if any(finding.check in ("half-arithmetic", "precision") for finding in errors):
+        findings += plan.on_precision_failure
+    if checks:
+        findings += _tokenizer_findings(source)
+    described = {
+        "findings": findings,
+        "runtime_class": plan.runtime_class,
+        "source": source.checkpoint.identity,
+        "options": plan.options,
+        "rewrites": plan.rewrites,
+        "limits": plan.limits,
+        "load_lines": plan.load_lines(README_FOLDER),
+    }
+    return judged(report.model_copy(update=described))
+
+
+def _tokenizer_findings(source: Source) -> Iterator[Finding]:
+    tokenizer, rows = source.checkpoint.tokenizer(), source.model.spec.vocab
+    if tokenizer is not None and len(tokenizer) > rows:
+        yield Finding(
+            code="tokenizer-too-large",
+            severity="warning",
+            message=f"The tokenizer has {len(tokenizer):,} entries, and the embedding only {rows:,} rows, so some text "
+            "cannot be run. If tokens were added in training, resize the embedding and save the model again.",
+        )

@@ -1,0 +1,98 @@
+"""The one table of a model's parts. A role is a part's weight or bias, such as `q.weight`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from llmconv.report import Place, Stage
+
+if TYPE_CHECKING:
+    from llmconv.policies.spec import Spec
+
+Shape = tuple[int, ...]
+Kind = Literal["embedding", "table", "norm", "linear", "head"]
+OUTPUTS, INPUTS = 0, 1  # the axes of a matrix
+
+
+@dataclass(frozen=True)
+class Part:
+    """A table, a norm or a matrix product."""
+
+    stage: Stage
+    kind: Kind
+    shape: Callable[[Spec], Shape | None]  # of the weight, or None where the model has no such part
+    bias: str | None = None  # the entry of `Spec.biases` that gives it a bias; a LayerNorm always has one
+    cut: int | None = None  # the weight's axis that tensor parallelism cuts, or None where each rank holds it whole
+    per_expert: bool = False  # a mixture of experts has one for each expert, as `expert3_up`
+
+
+def _norm(stage: Stage, present: Callable[[Spec], object] = lambda spec: True) -> Part:
+    return Part(stage, "norm", lambda s: (s.hidden,) if s.norm_affine and present(s) else None)
+
+
+def _table_width(spec: Spec) -> int:
+    return spec.projected_dim or spec.hidden
+
+
+def _position_table(spec: Spec) -> Shape | None:
+    return ((spec.max_positions or 0) + spec.position_offset, spec.hidden) if spec.positions == "learned" else None
+
+
+PARTS = {
+    "embed": Part("embedding", "embedding", lambda s: (s.vocab, _table_width(s))),
+    "positions": Part("embedding", "table", _position_table),
+    "embed_norm": _norm("embedding", lambda s: s.embed_norm),
+    "project_in": Part("embedding", "linear", lambda s: (s.hidden, s.projected_dim) if s.projected_dim else None),
+    "attn_norm": _norm("attention"),
+    "q": Part("attention", "linear", lambda s: (s.heads * s.head_dim, s.hidden), "qkv", OUTPUTS),
+    "k": Part("attention", "linear", lambda s: (s.kv_heads * s.head_dim, s.hidden), "qkv", OUTPUTS),
+    "v": Part("attention", "linear", lambda s: (s.kv_heads * s.head_dim, s.hidden), "qkv", OUTPUTS),
+    "o": Part("attention", "linear", lambda s: (s.hidden, s.heads * s.head_dim), "o", INPUTS),
+    "mlp_norm": _norm("mlp", lambda s: s.wiring != "parallel-shared-norm"),
+    "router": Part("mlp", "linear", lambda s: (s.experts, s.hidden) if s.experts else None),
+    "gate": Part("mlp", "linear", lambda s: (s.intermediate, s.hidden) if s.gated else None, "mlp", OUTPUTS, True),
+    "up": Part("mlp", "linear", lambda s: (s.intermediate, s.hidden), "mlp", OUTPUTS, True),
+    "down": Part("mlp", "linear", lambda s: (s.hidden, s.intermediate), "mlp", INPUTS, True),
+    "final_norm": _norm("head", lambda s: s.final_norm),
+    "project_out": Part("head", "linear", lambda s: (s.projected_dim, s.hidden) if s.projected_dim else None),
+    "head": Part("head", "head", lambda s: (s.vocab, _table_width(s)), "head"),
+}
+
+
+def part_of(role: str) -> Part:
+    """The table's entry for a role, whichever expert it belongs to."""
+    return PARTS[re.sub(r"^expert\d+_", "", role.partition(".")[0])]
+
+
+def role_shapes(spec: Spec, stages: tuple[Stage, ...]) -> dict[str, Shape]:
+    """Each role that the spec has in these stages, and its shape. Every matrix is [out, in]."""
+    shapes: dict[str, Shape] = {}
+    for name, part in PARTS.items():
+        if part.stage not in stages or (shape := part.shape(spec)) is None:
+            continue
+        biased = spec.norm == "layer" if part.kind == "norm" else part.bias in spec.biases
+        experts = [f"expert{number}_{name}" for number in range(spec.experts if part.per_expert else 0)]
+        for owner in experts or [name]:
+            shapes[f"{owner}.weight"] = shape
+            if biased:
+                shapes[f"{owner}.bias"] = shape[:1]
+    return shapes
+
+
+def cut_axis(role: str) -> int | None:
+    """The axis along which ranks share a role. The bias of a product that is summed over ranks stays whole."""
+    axis = part_of(role).cut
+    return None if axis == INPUTS and role.endswith(".bias") else axis
+
+
+def is_linear(role: str) -> bool:
+    """Whether a role is a matrix product's weight or bias, and so neither a table nor a norm."""
+    return part_of(role).kind in ("linear", "head")
+
+
+def place_of(role: str, layer: int | None) -> Place:
+    """The stage that a role belongs to. `layer` is None for a non-layer role."""
+    return Place(stage=part_of(role).stage, layer=layer)

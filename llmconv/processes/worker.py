@@ -1,0 +1,44 @@
+"""The worker's side of the conversation: `python worker.py PIPE FOLDER`. It needs only Python 3.9.
+
+FOLDER is loaded as the package `llmconv_worker`, outside llmconv. Its `actions.py` defines a class `Actions`, which is
+built with a function that reports progress. `perform(action, **arguments)` answers a request with a dict or None, and
+`failure(error)` gives an error's cause and whether the artifact is to blame for it.
+"""
+
+from __future__ import annotations
+
+import importlib
+import json
+import os
+import sys
+import traceback
+import types
+from typing import Any
+
+LONGEST_CAUSE = 1000
+
+
+def serve(pipe: int, folder: str) -> None:
+    """Answers each request with any number of `advance` replies, and then one last reply."""
+    # The library and its children get no standard input, so that nothing can take a request or wait for an answer.
+    requests = os.fdopen(os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+
+    def reply(**message: Any) -> None:
+        os.write(pipe, json.dumps(message).encode() + b"\n")
+
+    package = sys.modules["llmconv_worker"] = types.ModuleType("llmconv_worker")
+    package.__path__ = [folder]
+    actions = importlib.import_module("llmconv_worker.actions").Actions(lambda units: reply(advance=units))
+    for line in requests:
+        try:
+            reply(result=actions.perform(**json.loads(line)) or {})
+        except Exception as error:
+            traceback.print_exc()
+            cause, blamed = actions.failure(error)
+            reply(**{"rejected" if blamed else "failed": cause[:LONGEST_CAUSE]})
+
+
+if __name__ == "__main__":
+    del sys.path[0]  # this folder, whose modules would shadow others of the same name
+    serve(int(sys.argv[1]), sys.argv[2])

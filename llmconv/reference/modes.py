@@ -1,0 +1,58 @@
+"""Ways of running transformers' own code that show how much rounding alone moves its results."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+_STORED = {F.linear, torch.addmm, F.layer_norm}
+_ATTENTION = {torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.bmm, torch.baddbmm, Tensor.baddbmm}
+
+
+def jittered(values: Tensor, size: float = 2**-23) -> Tensor:
+    """Moves each value by about one f32 rounding, in the same way on every call."""
+    noise = torch.randn(values.shape, generator=torch.Generator().manual_seed(0))
+    return values * (1 + size * noise.to(values.device))
+
+
+class ScoreJitter(TorchFunctionMode):
+    """Rounds the attention scores afresh.
+
+    Where the keys share a large offset, a jittered input moves a score by less than its last bit, and so would hide
+    the rounding error that is already in it.
+    """
+
+    dtype = torch.float32
+
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if func is F.softmax:
+            args = (jittered(args[0], 2**-24), *args[1:])
+        return func(*args, **kwargs or {})
+
+
+class HalfMode(TorchFunctionMode):
+    """Half precision, with matrix products done in f32 and rounded.
+
+    Weights stay f32 tensors that hold half values. Scores are rounded once, scaled, and only with `half_scores`.
+    """
+
+    def __init__(self, dtype: torch.dtype, half_scores: bool) -> None:
+        super().__init__()
+        self.dtype, self.half_scores = dtype, half_scores
+
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        def prepared(value: Any) -> Any:
+            if not isinstance(value, Tensor) or isinstance(value, torch.nn.Parameter):
+                return value
+            return value.to(self.dtype).float()
+
+        kwargs = kwargs or {}
+        if func in _STORED or func in _ATTENTION:
+            result = func(*map(prepared, args), **{name: prepared(value) for name, value in kwargs.items()})
+            return result.to(self.dtype) if func in _STORED else result
+        if func is F.softmax and self.half_scores:
+            args = (prepared(args[0]), *args[1:])
+        return func(*args, **kwargs)

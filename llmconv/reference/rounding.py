@@ -1,0 +1,40 @@
+"""The ways in which an honest artifact may differ from its source."""
+
+from dataclasses import dataclass
+from functools import reduce
+
+import torch
+
+Casts = tuple[torch.dtype, ...]
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """The dtypes through which each kind of weight passes on its way into the runtime, in order."""
+
+    linear: Casts
+    head: Casts
+    embedding: Casts = ()
+    other: Casts = ()  # the position table and the norms
+
+
+UNROUNDED = Rounding((), ())
+
+
+def through(tensor: torch.Tensor, casts: Casts) -> torch.Tensor:
+    """Casts a tensor to each dtype in turn."""
+    return reduce(torch.Tensor.to, casts, tensor)
+
+
+@dataclass(frozen=True)
+class Substitution:
+    """The allowed approximations that the runtime makes."""
+
+    tanh_gelu: bool = False
+    eps: float | None = None
+
+    def __bool__(self) -> bool:
+        return self.tanh_gelu or self.eps is not None
+
+
+EXACT = Substitution()

@@ -1,1 +1,0 @@
-"""What executes an artifact from its files alone: the emulators and the real runtimes."""

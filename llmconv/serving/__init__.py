@@ -1,0 +1,1 @@
+"""Runs an artifact behind transformers' `forward` and `generate`, on any backend."""

@@ -1,0 +1,186 @@
+"""A loaded artifact behind transformers' interface.
+
+transformers settles the generation settings, the logits processors and the stopping criteria. Only the decoding loop is
+ours, because the engine holds the cache and all ranks must take the same path.
+"""
+
+import itertools
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, GenerationMixin, PreTrainedConfig, PreTrainedModel
+from transformers.generation import GenerateDecoderOnlyOutput, GenerationMode
+from transformers.modeling_outputs import CausalLMOutput
+
+from llmconv import progress
+from llmconv.dtypes import TORCH_DTYPES
+from llmconv.errors import ArtifactError, InputError, UnsupportedError
+from llmconv.options import Options
+from llmconv.serving.backend import Backend
+
+UNSUPPORTED_ARGUMENTS = (
+    *("past_key_values", "cache", "inputs_embeds", "position_ids", "assistant_model", "custom_generate"),
+    *("output_attentions", "output_hidden_states", "token_healing"),
+)
+
+_turn = threading.RLock()  # DeepSpeed keeps one cache for the whole process
+_running = threading.Event()
+
+
+class LoadedModel(PreTrainedModel, GenerationMixin):
+    """What `llmconv.load` returns. Use `forward`, `generate`, `generation_config`, `device` and `dtype`."""
+
+    def __init__(self, backend: Backend, options: Options, generation_config: Any) -> None:
+        spec = backend.spec
+        config = PreTrainedConfig()  # not the artifact's, which could name attention code to download
+        config.update({"vocab_size": spec.vocab, "max_position_embeddings": options.max_length})
+        super().__init__(config)
+        self._backend, self._options, self.generation_config = backend, options, generation_config
+        self.eval()
+
+    @property
+    def device(self) -> torch.device:
+        return self._backend.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return TORCH_DTYPES[self._options.dtype]
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Any:
+        """The f32 logits of every position, as `.logits`. Those at padding mean nothing."""
+        mask = self._checked(input_ids, attention_mask)
+        with self._sequence(input_ids.shape[1]):
+            return CausalLMOutput(logits=self._backend.step(input_ids.long(), mask).to(input_ids.device))
+
+    def generate(self, inputs: Tensor | None = None, generation_config: Any = None, *rest: Any, **settings: Any) -> Any:
+        """As transformers' `generate`, for greedy decoding and sampling."""
+        settings.pop("cache_implementation", None)
+        config, _ = self._prepare_generation_config(generation_config, **settings)
+        for name in UNSUPPORTED_ARGUMENTS:
+            if all(settings.get(name, getattr(config, name, None)) is not unset for unset in (None, False)):
+                raise UnsupportedError(
+                    "unsupported-generation", f"A loaded artifact cannot use `{name}`. Leave it out."
+                )
+        mode = config.get_generation_mode()
+        if mode not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE) or config.guidance_scale not in (None, 1):
+            method = "guidance" if config.guidance_scale not in (None, 1) else mode.value.replace("_", " ")
+            raise UnsupportedError(
+                "unsupported-generation",
+                f"The runtime's cache cannot be reordered, rewound or doubled, which {method} needs. "
+                "Decode greedily or by sampling, with num_beams=1.",
+            )
+        if (ids := settings.get("input_ids", inputs)) is not None:
+            self._checked(ids, settings.get("attention_mask"))
+            # A length from generation_config.json is cut to the limit. One that the caller asks for must fit.
+            asked = (generation_config.to_dict() if generation_config else {}) | settings
+            new = asked.get("max_new_tokens")
+            length = asked.get("max_length") if new is None else ids.shape[1] + new
+            if length is not None and length <= ids.shape[1]:
+                raise InputError("bad-input", "The prompt leaves no room for a token. Set max_new_tokens above 0.")
+            self._check_length(length or ids.shape[1] + 1)
+        return super().generate(inputs, generation_config, *rest, **settings)
+
+    def _prepare_cache_for_generation(self, *_: Any, **__: Any) -> None:
+        """The backend holds the cache, whichever kind the settings name."""
+
+    def _sample(
+        self,
+        input_ids: Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        streamer: Any = None,
+        attention_mask: Tensor | None = None,
+        **_: Any,
+    ) -> Any:
+        config, backend = generation_config, self._backend
+        (rows, prompt), length = input_ids.shape, min(config.max_length, self._options.max_length)
+        mask = self._checked(input_ids, attention_mask).to(self.device)
+        mask = torch.cat([mask, mask.new_ones(rows, length - prompt)], 1)
+        pad = config._pad_token_tensor if any(hasattr(test, "eos_token_id") for test in stopping_criteria) else None
+        scores: Any = () if config.return_dict_in_generate and config.output_scores else None
+        logits: Any = () if config.return_dict_in_generate and config.output_logits else None
+        finished = torch.zeros(rows, dtype=torch.bool, device=input_ids.device)
+        new = input_ids = input_ids.long()
+        with self._sequence(length), progress.step("Generating", length - prompt) as advance:
+            for total in itertools.count(prompt):
+                raw = backend.step(new, mask[:, :total], last_only=True)[:, -1].to(input_ids.device)
+                if logits is not None:
+                    logits += (raw.clone(),)
+                processed = logits_processor(input_ids, raw)
+                if scores is not None:
+                    scores += (processed,)
+                chosen = processed.softmax(-1).multinomial(1)[:, 0] if config.do_sample else processed.argmax(-1)
+                chosen = backend.agree(chosen)
+                # A finished row reads on from its own choice, since the pad token may lie outside the vocabulary.
+                new, tokens = chosen[:, None], chosen if pad is None else torch.where(finished, pad, chosen)
+                input_ids = torch.cat([input_ids, tokens[:, None]], 1)
+                if streamer is not None:
+                    streamer.put(tokens.cpu())
+                finished = backend.agree(finished | stopping_criteria(input_ids, scores))
+                advance(1)
+                if total + 1 >= length or finished.all():
+                    break
+        if streamer is not None:
+            streamer.end()
+        if config.return_dict_in_generate:
+            return GenerateDecoderOnlyOutput(sequences=input_ids, scores=scores, logits=logits)
+        return input_ids
+
+    @contextmanager
+    def _sequence(self, length: int) -> Iterator[None]:
+        with _turn, torch.no_grad():
+            if _running.is_set():
+                message = "A loaded model was called from inside generate(), whose cache that would overwrite."
+                raise UnsupportedError("nested-call", f"{message} Call it afterwards, or in another process.")
+            _running.set()
+            try:
+                self._backend.start(length)
+                yield
+            finally:
+                _running.clear()
+
+    def _checked(self, ids: Tensor, mask: Tensor | None) -> Tensor:
+        """The mask as int64, once the input is known to be safe for kernels that check nothing."""
+        if not isinstance(ids, Tensor) or ids.dim() != 2 or not ids.numel() or ids.dtype not in (torch.long, torch.int):
+            raise InputError("bad-input", "input_ids must be an integer tensor of [rows, tokens], and not empty.")
+        self._check_length(ids.shape[1])
+        vocab = self._backend.spec.vocab
+        if len(outside := ids[(ids < 0) | (ids >= vocab)]):
+            message = f"Token {int(outside[0])} is outside the vocabulary of {vocab}. Use the model's own tokenizer."
+            raise InputError("bad-input", message)
+        if mask is None:
+            return torch.ones_like(ids, dtype=torch.long)
+        if not isinstance(mask, Tensor) or mask.shape != ids.shape or not ((mask == 0) | (mask == 1)).all():
+            raise InputError("bad-input", "attention_mask must be a tensor of 0 and 1 in the shape of input_ids.")
+        mask = mask.long()
+        if not mask[:, -1].all() or (mask.diff() < 0).any():
+            raise InputError(
+                "bad-input",
+                "Only padding on the left is supported, before at least one token. "
+                "Set the tokenizer's padding_side to 'left', and pass its attention_mask.",
+            )
+        return mask
+
+    def _check_length(self, length: int) -> None:
+        if length > self._options.max_length:
+            flag = self._options.flag("max_length")
+            raise InputError(
+                "too-long",
+                f"{length} tokens, counting the prompt and its padding, are past this artifact's limit of "
+                f"{self._options.max_length}. Use fewer, or convert again with a larger {flag}.",
+            )
+
+
+def read_generation_config(folder: Path) -> Any:
+    """The artifact's defaults, which a model without the file keeps in config.json."""
+    name = "generation_config.json" if (folder / "generation_config.json").exists() else "config.json"
+    try:
+        return GenerationConfig.from_pretrained(folder, name, _from_model_config=name == "config.json")
+    except (OSError, TypeError, ValueError) as error:
+        raise ArtifactError("bad-generation-config", f"{folder / name} cannot be used: {error}") from error

@@ -1,0 +1,78 @@
+"""The sizes that DeepSpeed's kernels take at run time. They check almost none, and go wrong in silence past them.
+
+File names are those under DeepSpeed's `ops/csrc/transformer/inference/`.
+"""
+
+from llmconv.dtypes import TORCH_DTYPES
+from llmconv.options import Options
+from llmconv.policies.spec import Spec
+from llmconv.targets.deepspeed import limits
+
+MAX_ELEMENTS = 2**31  # offsets into a tensor are 32-bit
+NARROW = 128  # up to this width a norm handles whole blocks of rows, and so runs past the last row
+
+
+def obstacle(spec: Spec, options: Options) -> str | None:
+    """Why the kernels cannot run this model as it was converted, and what would work."""
+    if reason := limits.obstacle(spec, options.degree):
+        return f"DeepSpeed cannot run this model. {reason}"
+    if options.max_length > limits.MAX_TOKENS:
+        return f"DeepSpeed's kernels take at most {limits.MAX_TOKENS} tokens. Convert with a smaller --max-tokens."
+    if options.dtype == "f32" and NARROW // 2 < spec.hidden <= NARROW:
+        return f"DeepSpeed has no f32 norm kernel for a hidden size of {spec.hidden}. Convert with --dtype f16 or bf16."
+    # In f32, transform.cu shares a rank's heads among blocks of 4096 channels, and drops any left over.
+    heads, blocks = spec.heads // options.degree, -(-spec.hidden // options.degree // 4096)
+    if options.dtype == "f32" and spec.positions != "alibi" and heads % blocks:
+        return f"DeepSpeed's f32 kernels cannot share {heads} heads among {blocks} blocks. Use --dtype f16 or bf16."
+    return None
+
+
+def rotary_in_kernel(spec: Spec, options: Options) -> bool:
+    """Whether the attention kernel rotates queries and keys rightly. It knows a base, and no scaling."""
+    rotary = spec.rotary
+    if rotary is None or rotary.scaling or rotary.gain != 1:
+        return False
+    if rotary.interleaved:
+        # transform.cu rounds the width down to a multiple of 8, and in f32 reads a value that it has overwritten.
+        return options.dtype != "f32" and rotary.dim % 8 == 0
+    # apply_rotary_pos_emb.cu pads a head to a power of two, and the spare threads race with the next token's.
+    # It aborts unless a head takes 4 to 32 threads, each of 4, 8 or 16 bytes.
+    size = TORCH_DTYPES[options.dtype].itemsize
+    load = next((load for load in (16, 8, 4) if rotary.dim // 2 * size % load == 0), None)
+    return load is not None and spec.head_dim * size / load in (4, 8, 16, 32)
+
+
+def context_is_overwritten(degree: int) -> bool:
+    """Whether the output projection writes where it reads.
+
+    In units of the hidden state's size, it writes the workspace from 0 to 1 and reads from 4/degree to 5/degree.
+    """
+    return degree > 4
+
+
+def workspace_tokens(spec: Spec, degree: int, prompt: int, length: int) -> int:
+    """The cache length to ask for, so that a prompt's activations end before the cache begins.
+
+    pt_binding.cpp leaves them 10 times a rank's share of the hidden size for each token of cache.
+    """
+    return max(length, -(-prompt * _activation_width(spec, degree) * degree // (10 * spec.hidden)))
+
+
+def workspace_bytes(spec: Spec, options: Options, rows: int, tokens: int) -> int:
+    """What inference_context.h allocates on each rank."""
+    head = next((size for size in (32, 64, 128) if spec.head_dim <= size), spec.head_dim)
+    heads = spec.heads // options.degree
+    cache = 0 if spec.positions == "alibi" else 2 * spec.layers * heads * head
+    return rows * tokens * (10 * spec.heads * head + heads * tokens + cache) * TORCH_DTYPES[options.dtype].itemsize
+
+
+def max_rows(spec: Spec, degree: int, prompt: int, length: int) -> int:
+    """The largest batch in which no tensor outgrows the kernels' offsets."""
+    scores = spec.heads // degree * max(prompt * prompt, length)
+    cache = spec.hidden // degree * workspace_tokens(spec, degree, prompt, length)
+    return MAX_ELEMENTS // max(scores, cache, prompt * _activation_width(spec, degree))
+
+
+def _activation_width(spec: Spec, degree: int) -> int:
+    inner = spec.intermediate * (2 if spec.gated else 1) // degree
+    return max((5 if spec.hidden <= NARROW else 4) * spec.hidden, 3 * spec.hidden + inner)

@@ -1,0 +1,219 @@
+"""What DeepSpeed's kernels compute as `llmconv.load` drives them, and where they round.
+
+File names in comments are DeepSpeed's. Each rank works on its own copy of the norms and biases, as it does there.
+"""
+
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+from llmconv.dtypes import TORCH_DTYPES
+from llmconv.emulation.arithmetic import Arithmetic, activate, head_product, normalise
+from llmconv.emulation.attention import (
+    Cache,
+    Step,
+    alibi_slopes,
+    distances,
+    positions_of,
+    query_blocks,
+    rotary_terms,
+    rotate_half,
+)
+from llmconv.emulation.emulator import Emulator, LayerState, Weights
+from llmconv.emulation.traits import CENTRE_KEYS, Traits, doublings
+from llmconv.errors import ArtifactError
+from llmconv.reference.outputs import LayerOutputs
+from llmconv.reference.rounding import Rounding
+from llmconv.targets.deepspeed.files import QKV_BIAS, DeepSpeedFiles
+from llmconv.targets.deepspeed.limits import obstacle
+
+MASK_FILL = -10000.0  # softmax.cu: the score of a future token, and of a register that holds none
+SMALLEST_SCHEDULE = 128  # from this many tokens on, softmax.cu changes its launch at each power of two
+
+
+class DeepSpeedEmulator(Emulator):
+    """Runs each rank's fused tensors in turn, and sums their results as a ring all-reduce does."""
+
+    files: DeepSpeedFiles
+
+    def __init__(self, files: DeepSpeedFiles, device: torch.device) -> None:
+        super().__init__(files, device)
+        if reason := obstacle(self.spec, self.options.degree):
+            raise ArtifactError(
+                "unloadable", f"DeepSpeed cannot run {files.folder} as its config.json stands. {reason}"
+            )
+        cast, length = (TORCH_DTYPES[self.options.dtype],), self.options.max_length
+        self.traits = Traits(
+            hardware="DeepSpeed's kernels on a GPU",
+            rounding=Rounding(cast, cast, cast, cast),
+            mask_fill=MASK_FILL,
+            boundaries=tuple(doublings(SMALLEST_SCHEDULE, length)),
+            repairs=frozenset({CENTRE_KEYS}),  # its logits are f32, so centring the head gains nothing
+        )
+
+    def arithmetic(self) -> Arithmetic:
+        """cuBLAS is put in tensor-op mode (inference_context.h), so f32 products keep ten bits."""
+        return Arithmetic(super().arithmetic().dtype, tf32=self.options.dtype == "f32")
+
+    def _read_non_layer(self, stage: str) -> Weights:
+        return self.files.non_layer(stage)
+
+    def load_layer(self, index: int) -> list[Weights]:
+        ranks = (self.files.layer(rank, index) for rank in range(self.options.degree))
+        return [{name: self._f32(tensor) for name, tensor in tensors.items()} for tensors in ranks]
+
+    def embed(self, non_layer: Weights, ids: Tensor, positions: Tensor, arithmetic: Arithmetic) -> Tensor:
+        hidden = non_layer["embed.weight"][ids].float()
+        if "project_in.weight" in non_layer:
+            hidden = arithmetic.round(hidden @ non_layer["project_in.weight"].T)
+        if "positions.weight" in non_layer:
+            hidden = arithmetic.round(hidden + non_layer["positions.weight"][positions + self.spec.position_offset])
+        if self.spec.embed_norm:
+            hidden = self._norm(hidden, non_layer["embed_norm.weight"], non_layer["embed_norm.bias"], arithmetic)
+        return hidden
+
+    def logits(self, non_layer: Weights, hidden: Tensor, arithmetic: Arithmetic) -> Tensor:
+        if self.spec.final_norm:
+            hidden = self._norm(
+                hidden, non_layer.get("final_norm.weight"), non_layer.get("final_norm.bias"), arithmetic
+            )
+        if "project_out.weight" in non_layer:
+            hidden = arithmetic.round(hidden @ non_layer["project_out.weight"].T)
+        return head_product(hidden, non_layer["head.weight"]) + non_layer.get("head.bias", 0)
+
+    def layer(
+        self,
+        weights: list[Weights],
+        index: int,
+        hidden: Tensor,
+        step: Step,
+        arithmetic: Arithmetic,
+        state: LayerState,
+        attention: Tensor | None = None,
+    ) -> LayerOutputs:
+        wiring, degree = self.spec.wiring, self.options.degree
+        normed = [hidden if wiring == "post-norm" else self._first_norm(own, hidden, arithmetic) for own in weights]
+        keys, contexts = zip(
+            *(
+                self._attend(own, rank, index, normed[rank], step, arithmetic, state)
+                for rank, own in enumerate(weights)
+            ),
+            strict=True,
+        )
+        partials = [arithmetic.linear(x, own["attention.attn_ow"]) for x, own in zip(contexts, weights, strict=True)]
+        biases = [own.get("attention.attn_ob", hidden.new_zeros(())) for own in weights]
+        bias = sum(biases) / degree
+        total = _all_reduce(partials, arithmetic)
+        own_attention = total + bias
+        if attention is not None:
+            total = attention - bias
+            partials = [total / degree] * degree
+
+        outputs = []
+        for rank, own in enumerate(weights):
+            # gelu.cu: every rank holds the whole residual and biases, and adds its 1/degree share of them.
+            if wiring.startswith("parallel"):
+                inputs = self._second_norm(own, hidden, arithmetic) if wiring == "parallel" else normed[rank]
+                shared = hidden + biases[rank] + own["mlp.output_b"]
+                outputs.append(arithmetic.round(partials[rank] + self._mlp(own, inputs, arithmetic) + shared / degree))
+                continue
+            # The RMS kernel takes no bias, so ds_mlp's op adds it to attention's output first.
+            residual = hidden + (arithmetic.round(total + biases[rank]) if self.spec.gated else total + biases[rank])
+            inputs = self._second_norm(own, arithmetic.round(residual), arithmetic)
+            update = self._mlp(own, inputs, arithmetic)
+            if wiring == "post-norm":  # no share is taken here; the files hold output_w times the degree instead
+                outputs.append(arithmetic.round(inputs + update + own["mlp.output_b"]))
+            elif self.spec.gated:
+                outputs.append(arithmetic.round(update + arithmetic.round(residual) / degree))
+            else:
+                outputs.append(arithmetic.round(update + (residual + own["mlp.output_b"]) / degree))
+        output = _all_reduce(outputs, arithmetic)
+        if wiring == "post-norm":
+            # Each rank goes on from its own result. They are equal unless a rank's norm is wrong, which the mean shows.
+            closed = [self._first_norm(own, output, arithmetic, degree**2) for own in weights]
+            output = arithmetic.round(torch.stack(closed).mean(0))
+        return LayerOutputs(torch.cat(contexts, -1), own_attention, output, torch.cat(keys, -1))
+
+    def _norm(
+        self, x: Tensor, weight: Tensor | None, bias: Tensor | None, arithmetic: Arithmetic, gain: int = 1
+    ) -> Tensor:
+        if self.spec.norm == "rms" and weight is not None:
+            return arithmetic.round(arithmetic.round(normalise(x, "rms", self.spec.eps, None, None)) * weight)
+        return arithmetic.round(normalise(x, self.spec.norm, self.spec.eps * gain, weight, bias))
+
+    def _kernel_norm(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, arithmetic: Arithmetic, gain: int = 1
+    ) -> Tensor:
+        if self.spec.norm == "layer":
+            return self._norm(x, weight, bias, arithmetic, gain)
+        factor = arithmetic.round_unwatched(
+            torch.rsqrt(x.square().mean(-1, keepdim=True) + self.spec.eps)
+        )  # rms_norm.cu
+        return arithmetic.round(arithmetic.round(x * factor) * weight)
+
+    def _first_norm(self, own: Weights, x: Tensor, arithmetic: Arithmetic, eps_gain: int = 1) -> Tensor:
+        return self._kernel_norm(x, own["norm_w"], own.get("norm_b"), arithmetic, eps_gain)
+
+    def _second_norm(self, own: Weights, x: Tensor, arithmetic: Arithmetic) -> Tensor:
+        return self._kernel_norm(x, own["mlp.attn_nw"], own.get("mlp.attn_nb"), arithmetic)
+
+    def _mlp(self, own: Weights, inputs: Tensor, arithmetic: Arithmetic) -> Tensor:
+        units = arithmetic.linear(inputs, own["mlp.inter_w"])
+        if self.spec.gated:
+            up, gate = units.chunk(2, -1)
+            units = up * arithmetic.round(activate(gate, self.spec.activation))
+        else:
+            units = activate(units + own["mlp.inter_b"], self.spec.activation)
+        return arithmetic.linear(arithmetic.round(units), own["mlp.output_w"])
+
+    def _attend(
+        self, own: Weights, rank: int, index: int, normed: Tensor, step: Step, arithmetic: Arithmetic, state: LayerState
+    ) -> tuple[Tensor, Tensor]:
+        """This rank's keys, and its heads' results."""
+        spec, alibi = self.spec, self.spec.positions == "alibi"
+        heads, kv_heads = spec.heads // self.options.degree, spec.kv_heads // self.options.degree
+        fused = self._heads(arithmetic.linear(normed, own["attention.attn_qkvw"], own.get(QKV_BIAS)))
+        # The class for ALiBi alone keeps q, k and v together head by head (ds_attention.py).
+        q, k, v = fused.unflatten(1, (heads, 3)).unbind(2) if alibi else fused.split([heads, kv_heads, kv_heads], 1)
+        q, k = self._rotated(q, step, arithmetic), self._rotated(k, step, arithmetic)
+        cached = state.caches.setdefault(rank, Cache()).extend(k, v)
+        keys, values = (tensor.repeat_interleave(heads // kv_heads, 1) for tensor in cached)
+
+        rows, total = step.mask.shape
+        scale, window, results = spec.scales[index], spec.windows[index], []
+        for low, high in query_blocks(step.start, total, rows * heads * total):
+            scores = arithmetic.product(q[:, :, low - step.start : high - step.start], keys[:, :, :high].mT)
+            if alibi:
+                slopes = alibi_slopes(spec.heads).to(scores)[rank * heads : (rank + 1) * heads, None, None]
+                offsets = arithmetic.round(slopes * positions_of(step.mask)[:, None, None, :high])
+                scores = arithmetic.round(scores) * scale + offsets
+            else:
+                scores = arithmetic.round_unwatched(scores * scale)
+            back = distances(low, high, scores.device)
+            visible = (back >= 0) & (back < (window or total)) & step.mask[:, None, None, :high]
+            if state.scores:
+                state.scores.include(scores, visible, step.mask[:, low:high])
+            # Padding and windows are masked by addition, so an infinite score there is not hidden.
+            scores = scores + torch.where(visible, 0, torch.finfo(arithmetic.dtype).min)
+            scores = scores.masked_fill(back < 0, MASK_FILL)
+            top = scores.amax(-1, keepdim=True).clamp(min=MASK_FILL)
+            terms = (scores - top).exp()
+            weights = terms / (terms.sum(-1, keepdim=True) + (total - high + 1) * (MASK_FILL - top).exp())
+            results.append(
+                arithmetic.round(arithmetic.product(arithmetic.round_unwatched(weights), values[:, :, :high]))
+            )
+        return self._merged(k), self._merged(torch.cat(results, 2))
+
+    def _rotated(self, heads: Tensor, step: Step, arithmetic: Arithmetic) -> Tensor:
+        rotary = self.spec.rotary
+        if rotary is None:
+            return heads
+        cos, sin = rotary_terms(rotary, step.slots())
+        rotated = heads[..., : rotary.dim] * cos + rotate_half(heads[..., : rotary.dim], rotary) * sin
+        return torch.cat([arithmetic.round(rotated), heads[..., rotary.dim :]], -1)
+
+
+def _all_reduce(partials: list[Tensor], arithmetic: Arithmetic) -> Tensor:
+    """A ring adds one rank at a time, in the layer's dtype."""
+    return reduce(lambda total, partial: arithmetic.round(total + partial), partials)

@@ -1,0 +1,199 @@
+"""A whole model on DeepSpeed's kernels: one rank's layers, between an embedding and a head in PyTorch."""
+
+import warnings
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from llmconv import progress
+from llmconv.dtypes import TORCH_DTYPES
+from llmconv.emulation.attention import alibi_slopes, positions_of
+from llmconv.errors import InputError, MachineError, UnsupportedError
+from llmconv.options import Options
+from llmconv.targets.deepspeed import bounds, installation
+from llmconv.targets.deepspeed.files import DeepSpeedFiles
+from llmconv.targets.deepspeed.group import Group
+from llmconv.targets.deepspeed.layers import Rotation, build_layer
+
+
+class KernelEngine:
+    """The kernels keep one KV cache for the process, so each `start` ends the sequence of every other engine."""
+
+    def __init__(self, files: DeepSpeedFiles, options: Options, group: Group) -> None:
+        self.spec = spec = files.spec
+        self.options, self.device, self.agree = options, group.device, group.agree
+        self._dtype = TORCH_DTYPES[options.dtype]
+        if reason := bounds.obstacle(spec, options):
+            raise UnsupportedError("kernel-limit", reason)
+        if warning := installation.version_warning():
+            warnings.warn(warning, stacklevel=2)
+        with progress.step("Building DeepSpeed's kernels"):
+            self._load_kernels()
+        self._rotation = None
+        if spec.rotary and not bounds.rotary_in_kernel(spec, options):
+            self._rotation = Rotation(spec.rotary, spec, options, self.device)
+        self._slopes = alibi_slopes(spec.heads).to(self.device)
+        self._layers = []
+        try:
+            with progress.step("Loading layers", spec.layers) as advance:
+                for index in range(spec.layers):
+                    weights = files.layer(group.rank, index)
+                    self._layers.append(build_layer(spec, options, index, weights, group, self._rotation))
+                    advance(1)
+            self._non_layer = {
+                role: weight.to(self.device).to(torch.float32 if role.startswith("head.") else self._dtype)
+                for role, weight in files.non_layer().items()
+            }
+        except torch.OutOfMemoryError as error:
+            message = "The model does not fit in the GPU's free memory. Convert with a larger --mp, on more GPUs."
+            raise MachineError("gpu-memory", message) from error
+        torch.cuda.empty_cache()  # the kernels measure the free memory once, at the process's first prompt
+        self.start()
+
+    def _load_kernels(self) -> None:
+        try:
+            from deepspeed.ops.transformer.inference.config import DeepSpeedInferenceConfig
+            from deepspeed.ops.transformer.inference.op_binding.base import BaseOp
+            from deepspeed.ops.transformer.inference.op_binding.workspace import WorkspaceOp
+
+            config = DeepSpeedInferenceConfig(dtype=self._dtype)
+            kernels = BaseOp(config).inference_module
+        except Exception as error:  # the builder has no exception class of its own
+            message = f"DeepSpeed could not build its kernels. Run `llmconv doctor`. It said: {str(error)[-1000:]}"
+            raise MachineError("kernel-build", message) from error
+        if self._dtype == torch.bfloat16 and not hasattr(kernels, "qkv_gemm_bf16"):
+            # DeepSpeed would fall back to PyTorch code that computes another model.
+            raise MachineError("kernel-build", "DeepSpeed has no bf16 kernels for this GPU. Convert with --dtype f16.")
+        self._workspace = WorkspaceOp(config)
+
+    def start(self, length: int | None = None) -> None:
+        """Forget the cache. The sequence will grow to at most `length` tokens, which sizes the next one."""
+        self._length = min(length or self.options.max_length, self.options.max_length)
+        self._cached, self._rows, self._padded = 0, 0, False
+
+    @torch.no_grad()
+    def step(self, ids: Tensor, mask: Tensor, last_only: bool = False) -> Tensor:
+        """f32 logits [rows, new tokens or 1, vocab]. `mask` covers the cached tokens and the new ones."""
+        rows, new = ids.shape
+        total = self._cached + new
+        if total > self._length:
+            raise InputError("too-long", f"{total} tokens are past the limit of {self._length}.")
+        if mask.shape != (rows, total) or (self._cached and rows != self._rows):
+            raise InputError("bad-input", "The mask must cover the cached tokens and the new ones, in the same rows.")
+        ids, mask = ids.to(self.device), mask.to(self.device)
+        with torch.cuda.device(self.device.index if self.device.type == "cuda" else -1):
+            if not self._cached:
+                self._rows, self._padded = rows, not mask.all()
+                self._allocate(rows, new)
+                self._forget()
+                hidden = self._run(ids, mask)
+            elif new == 1:
+                hidden = self._run(ids, mask)
+            else:  # the kernels would take several tokens for a new prompt
+                hidden = torch.cat([self._run(id, mask[:, : self._cached + 1]) for id in ids.split(1, 1)], 1)
+            return self._head(hidden[:, -1:] if last_only else hidden)
+
+    def _allocate(self, rows: int, prompt: int) -> None:
+        spec, degree = self.spec, self.options.degree
+        if rows > (most := bounds.max_rows(spec, degree, prompt, self._length)):
+            raise InputError(
+                "batch-too-large",
+                f"DeepSpeed's kernels can index at most {most} rows of {prompt} tokens of this model, "
+                f"and the batch has {rows}. Use fewer rows or shorter prompts.",
+            )
+        tokens = bounds.workspace_tokens(spec, degree, prompt, self._length)
+        needed = bounds.workspace_bytes(spec, self.options, rows, tokens)
+        shortage = MachineError(
+            "gpu-memory",
+            f"{rows} rows of {self._length} tokens need {needed / 2**30:.1f} GiB of GPU memory beside the weights, "
+            "which is not free. Use fewer rows or fewer tokens.",
+        )
+        if not self._make_room(needed):
+            raise shortage
+        try:
+            # A rank other than 0 keeps it from printing. Equal bounds keep it from shortening the cache in silence.
+            self._workspace.allocate_workspace(
+                spec.hidden, spec.heads, prompt, rows, spec.layers, degree, spec.positions == "alibi", 1, tokens, tokens
+            )
+        except RuntimeError as error:
+            raise shortage from error
+
+    def _make_room(self, needed: int) -> bool:
+        """The workspace comes from CUDA itself, where a failed request would surface in some later PyTorch call."""
+        if self.device.type != "cuda" or needed <= torch.cuda.mem_get_info()[0]:
+            return True
+        self._workspace.release_workspace()
+        torch.cuda.empty_cache()
+        return needed <= torch.cuda.mem_get_info()[0]
+
+    def _forget(self) -> None:
+        """The kernels take a one-token prompt for a decoding step, and count tokens at the last layer they know of."""
+        from deepspeed.ops.transformer.inference.ds_attention import DeepSpeedSelfAttention
+
+        DeepSpeedSelfAttention.num_layers = self.spec.layers
+        self._workspace.reset_cache()
+        for layer in self._layers:
+            layer.layer_past = None
+
+    def _run(self, ids: Tensor, mask: Tensor) -> Tensor:
+        new, total = ids.shape[1], mask.shape[1]
+        positions = None if self.spec.positions == "rotary" else positions_of(mask)
+        hidden, alibi = self._embed(ids, positions), None
+        masks = {window: self._mask(mask, new, window) for window in set(self.spec.windows)}
+        if positions is not None and self.spec.positions == "alibi":
+            alibi = (self._slopes[:, None] * positions[:, None]).to(self._dtype).view(-1, 1, total)
+        if self._rotation:
+            self._rotation.seek(self._cached, total)
+        for layer, window in zip(self._layers, self.spec.windows, strict=True):
+            hidden = layer.forward(self._with_spare_rows(hidden), attention_mask=masks[window], alibi=alibi)
+        self._cached = total
+        return hidden
+
+    def _with_spare_rows(self, hidden: Tensor) -> Tensor:
+        """A narrow norm reads and writes past its last row, by fewer rows than it has."""
+        return hidden if self.spec.hidden > bounds.NARROW else torch.cat([hidden, hidden])[: len(hidden)]
+
+    def _mask(self, mask: Tensor, new: int, window: int | None) -> Tensor | None:
+        """Additive, contiguous and in the layers' dtype: the kernel looks at neither strides nor type.
+
+        It is causal by itself. Its own window is wrong, so the mask holds that.
+        """
+        total = mask.shape[1]
+        if window and window < total:
+            slots = torch.arange(total, device=self.device)
+            hide = (mask == 0)[:, None, None] | (slots[-new:, None] - slots >= window)
+        elif self._padded:
+            hide = (mask == 0)[:, None, None]
+        else:
+            return None
+        fill = torch.finfo(self._dtype).min
+        if self.spec.positions == "alibi":
+            fill /= -10000  # BloomSelfAttention multiplies by this
+        return torch.zeros(hide.shape, dtype=self._dtype, device=self.device).masked_fill_(hide, fill)
+
+    def _embed(self, ids: Tensor, positions: Tensor | None) -> Tensor:
+        non_layer = self._non_layer
+        hidden = F.embedding(ids, non_layer["embed.weight"])
+        if self.spec.projected_dim:
+            hidden = F.linear(hidden, non_layer["project_in.weight"])
+        if positions is not None and self.spec.positions == "learned":
+            rows = positions[:, -ids.shape[1] :] + self.spec.position_offset
+            hidden = hidden + F.embedding(rows, non_layer["positions.weight"])
+        return self._norm(hidden, "embed_norm") if self.spec.embed_norm else hidden
+
+    def _head(self, hidden: Tensor) -> Tensor:
+        if self.spec.final_norm:
+            hidden = self._norm(hidden, "final_norm")
+        if self.spec.projected_dim:
+            hidden = F.linear(hidden, self._non_layer["project_out.weight"])
+        return F.linear(hidden.float(), self._non_layer["head.weight"], self._non_layer.get("head.bias"))
+
+    def _norm(self, hidden: Tensor, part: str) -> Tensor:
+        shape, weight = hidden.shape[-1:], self._non_layer.get(f"{part}.weight")
+        if self.spec.norm == "rms":
+            return (
+                F.rms_norm(hidden.float(), shape, None, self.spec.eps).to(self._dtype)
+                * self._non_layer[f"{part}.weight"]
+            )
+        return F.layer_norm(hidden, shape, weight, self._non_layer.get(f"{part}.bias"), self.spec.eps)

@@ -1,0 +1,114 @@
+"""DeepSpeed's tensor-parallel checkpoint layout (module_inject/replace_module.py), read one rank at a time."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from llmconv.convert.plan import Name, Plan
+from llmconv.dtypes import TORCH_DTYPES
+from llmconv.emulation.files import CONFIG, ArtifactFiles, artifact_faults, spec_of
+from llmconv.errors import ArtifactError
+from llmconv.options import Options
+from llmconv.policies import policy_for
+from llmconv.policies.model import Lazy
+from llmconv.policies.roles import Shape, place_of
+from llmconv.policies.spec import Spec
+from llmconv.report import Finding
+from llmconv.source.config import read_json
+from llmconv.source.tensors import StoredTensor, open_weights
+
+STOCK_JSON = "ds_inference_config.json"
+NON_TP = "non-tp.pt"
+QKV_BIAS = "attention.attn_qkvb"
+
+
+def part_name(rank: int, layer: int) -> str:
+    """The file that holds one layer of one rank."""
+    return f"tp_{rank:02}_{layer:02}.pt"
+
+
+def rank_shapes(spec: Spec, degree: int) -> dict[str, Shape]:
+    """A layer's parameters on one rank. Matrices are [in, out].
+
+    The kernels need both of a LayerNorm's vectors, and an ungated MLP's biases, so those are always there.
+    """
+    hidden, units = spec.hidden, spec.intermediate // degree
+    qkv = (spec.heads + 2 * spec.kv_heads) * spec.head_dim // degree
+    two_norms, layer_norm = spec.wiring != "parallel-shared-norm", spec.norm == "layer"
+    table: dict[str, tuple[Shape, bool]] = {
+        "norm_w": ((hidden,), True),
+        "norm_b": ((hidden,), layer_norm),
+        "attention.attn_qkvw": ((hidden, qkv), True),
+        QKV_BIAS: ((qkv,), "qkv" in spec.biases),
+        "attention.attn_ow": ((hidden // degree, hidden), True),
+        "attention.attn_ob": ((hidden,), "o" in spec.biases or (layer_norm and two_norms)),
+        "mlp.attn_nw": ((hidden,), two_norms),
+        "mlp.attn_nb": ((hidden,), two_norms and layer_norm),
+        "mlp.inter_w": ((hidden, units * (2 if spec.gated else 1)), True),
+        "mlp.inter_b": ((units,), not spec.gated),
+        "mlp.output_w": ((units, hidden), True),
+        "mlp.output_b": ((hidden,), not spec.gated),
+    }
+    return {name: shape for name, (shape, present) in table.items() if present}
+
+
+class DeepSpeedFiles(ArtifactFiles):
+    """An artifact's non-layer weights and each rank's layers, cast to its dtype."""
+
+    def __init__(self, folder: Path, options: Options) -> None:
+        super().__init__(folder, options)
+        with artifact_faults():
+            raw = read_json(folder / CONFIG)
+            spec = spec_of(raw, folder / CONFIG)
+        self.spec = replace(spec, activation="gelu_tanh") if spec.activation == "gelu_erf" else spec  # gelu.cu
+        self.model_type: str = raw["model_type"]
+        self.policy = policy_for(self.model_type)
+        self._indexes: dict[int | None, dict[str, StoredTensor]] = {}
+
+    def index(self, rank: int | None) -> dict[str, StoredTensor]:
+        if rank not in self._indexes:
+            tensors: dict[str, StoredTensor] = {}
+            for path in sorted(self.folder.glob(NON_TP if rank is None else f"tp_{rank:02}_*.pt")):
+                with artifact_faults():
+                    found = open_weights(path)
+                for key in found.keys() & tensors.keys():
+                    message = f"{key} is in both {tensors[key].path.name} and {path.name}. Convert the model again."
+                    raise ArtifactError("duplicate-tensor", message)
+                tensors |= found
+            self._indexes[rank] = tensors
+        return self._indexes[rank]
+
+    def non_layer(self, stage: str | None = None) -> dict[str, Tensor]:
+        """The roles outside the layers, or only those of the embedding or the head."""
+        expected = self.policy.expected(self.spec)
+
+        def find(key: str) -> Lazy:
+            blank = expected[key].value
+            return Lazy.stored(key, blank.shape, blank.dtype, lambda: self.read(Name(key), blank.shape))
+
+        roles = self.policy.read_non_layer(self.spec, find).items()
+        return {role: lazy.load(torch.float32) for role, lazy in roles if stage in (None, place_of(role, None).stage)}
+
+    def layer(self, rank: int, index: int) -> dict[str, Tensor]:
+        """Reads a rank's layer under DeepSpeed's names, with any QKV bias that centred keys added."""
+        prefix, shapes = self.policy.layer_prefix(index), rank_shapes(self.spec, self.options.degree)
+        if prefix + QKV_BIAS in self.index(rank):
+            shapes[QKV_BIAS] = shapes["attention.attn_qkvw"][1:]
+        return {name: self.read(Name(prefix + name, rank), shape) for name, shape in shapes.items()}
+
+    def loader_findings(self, plan: Plan, foreign: bool) -> Iterator[Finding]:
+        path = self.folder / STOCK_JSON
+        try:
+            found = json.loads(path.read_bytes()) if path.exists() else None
+        except (ValueError, RecursionError):
+            found = "not JSON"
+        if found != plan.documents.get(STOCK_JSON):
+            message = f"{STOCK_JSON} does not describe these files. Convert the model again."
+            yield Finding(code="stock-config-differs", severity="error", message=message, check="structure")
+
+    def _held(self, name: Name, tensor: Tensor) -> Tensor:
+        return tensor.to(TORCH_DTYPES[self.options.dtype])

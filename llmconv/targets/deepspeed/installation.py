@@ -1,0 +1,81 @@
+"""Whether this machine can run DeepSpeed's kernels, found without the cost of importing DeepSpeed."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from importlib import metadata, util
+from pathlib import Path
+
+import torch
+
+from llmconv.errors import MachineError
+
+TESTED_VERSIONS = ("0.20.3",)
+
+
+def version() -> str | None:
+    try:
+        return metadata.version("deepspeed")
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def version_warning() -> str | None:
+    """What to tell the user of an untested DeepSpeed, or None for a tested one."""
+    installed = version()
+    if installed is None or installed.partition("+")[0] in TESTED_VERSIONS:
+        return None
+    return (
+        f"llmconv was tested with DeepSpeed {', '.join(TESTED_VERSIONS)}, and this is {installed}. It corrects faults "
+        f"that differ between versions, so install deepspeed=={TESTED_VERSIONS[-1]} or validate with --check device."
+    )
+
+
+def obstacle() -> str | None:
+    """The first thing that the kernels need and this machine lacks, and how to get it."""
+    return next((detail for _, available, detail in _needs() if not available), None)
+
+
+def require(instead: str) -> None:
+    """Raises if the kernels cannot run here. `instead` is the advice that ends the message."""
+    if reason := obstacle():
+        raise MachineError("no-deepspeed", f"{reason} {instead}")
+
+
+def diagnose() -> list[tuple[str, bool, str]]:
+    """Each need of the kernels, whether it is met, and what was found or what to do."""
+    return list(_needs())
+
+
+def _needs() -> Iterator[tuple[str, bool, str]]:
+    yield _gpu()
+    yield _package()
+    if _prebuilt():
+        return
+    from torch.utils.cpp_extension import CUDA_HOME
+
+    nvcc = shutil.which(os.path.join(CUDA_HOME, "bin", "nvcc")) if CUDA_HOME else None
+    ninja = shutil.which("ninja")
+    purpose = "DeepSpeed builds its kernels on first use, and"
+    yield "nvcc", bool(nvcc), nvcc or f"{purpose} nvcc is missing. Install torch's CUDA toolkit, and set CUDA_HOME."
+    yield "ninja", bool(ninja), ninja or f"{purpose} ninja is not on PATH. Run `pip install ninja`."
+
+
+def _prebuilt() -> bool:
+    package = util.find_spec("deepspeed")
+    folders = (package and package.submodule_search_locations) or []
+    return any(any(Path(folder).glob("ops/transformer/inference/transformer_inference_op*.so")) for folder in folders)
+
+
+def _gpu() -> tuple[str, bool, str]:
+    if not torch.cuda.is_available():
+        cause = "none is visible" if torch.version.cuda else "this torch was built without CUDA"
+        return "CUDA GPU", False, f"DeepSpeed's kernels need a CUDA GPU, and {cause}."
+    return "CUDA GPU", True, f"{torch.cuda.device_count()} visible, CUDA {torch.version.cuda}"
+
+
+def _package() -> tuple[str, bool, str]:
+    installed = version()
+    if installed is None:
+        return "DeepSpeed", False, f"DeepSpeed is not installed. Run `pip install deepspeed=={TESTED_VERSIONS[-1]}`."
+    return "DeepSpeed", True, version_warning() or installed

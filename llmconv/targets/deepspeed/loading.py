@@ -1,0 +1,88 @@
+"""How a DeepSpeed artifact is loaded, and its limits, for its README."""
+
+from llmconv.dtypes import TORCH_DTYPES
+from llmconv.options import Options
+from llmconv.policies.spec import Spec
+from llmconv.targets.deepspeed import bounds
+from llmconv.targets.deepspeed.installation import TESTED_VERSIONS
+
+STOCK_VERSIONS = f"DeepSpeed {TESTED_VERSIONS[-1]} and transformers 4.43.4"
+RUNTIME_CLASS = "DeepSpeedTransformerInference"  # the layer class for each family is this one under another name
+
+
+def load_lines(folder: str, model_type: str, spec: Spec, options: Options, stock_json: bool) -> str:
+    """Python that loads the artifact in `folder` as `model`."""
+    launch = f"# Start this script with: torchrun --nproc-per-node {options.degree}\n" if options.degree > 1 else ""
+    lines = f"{launch}import llmconv\nmodel = llmconv.load({folder!r})\n"
+    if _stock_obstacle(model_type, spec, options, stock_json):
+        return lines
+    stock = "".join(f"# {line}\n" for line in stock_lines(folder, options).splitlines())
+    return f"{lines}\n# Or without llmconv, on {STOCK_VERSIONS}:\n{stock}"
+
+
+def stock_lines(folder: str, options: Options) -> str:
+    """Python that loads the artifact with DeepSpeed alone."""
+    dtype = TORCH_DTYPES[options.dtype]
+    return (
+        "import deepspeed, torch, transformers\n"
+        f"folder = {folder!r}\n"
+        f"with deepspeed.OnDevice(dtype={dtype}, device='meta'):\n"
+        "    model = transformers.AutoModelForCausalLM.from_config(\n"
+        f"        transformers.AutoConfig.from_pretrained(folder), torch_dtype={dtype}, attn_implementation='eager')\n"
+        "model = deepspeed.init_inference(\n"
+        f"    model.eval(), dtype={dtype}, replace_with_kernel_inject=True,\n"
+        f"    tensor_parallel={{'tp_size': {options.degree}}}, max_out_tokens={options.max_length},\n"
+        "    base_dir=folder, checkpoint=folder + '/ds_inference_config.json',\n"
+        f").module.to({dtype})\n"
+    )
+
+
+def limits(model_type: str, spec: Spec, options: Options, stock_json: bool) -> list[str]:
+    """What the artifact cannot do, for its README."""
+    found = [
+        f"A prompt and its continuation may hold {options.max_length} tokens, padding included. Pad on the left.",
+        "generate() decodes greedily or by sampling. The kernels' cache allows no beam search or assisted decoding.",
+    ]
+    if options.degree > 1:
+        found.append(f"It runs as exactly {options.degree} ranks, each of which makes the same calls.")
+    if reason := bounds.obstacle(spec, options):
+        found.append(f"It loads only with backend='emulator'. {reason}")
+    if obstacle := _stock_obstacle(model_type, spec, options, stock_json):
+        found.append(f"Load it with llmconv.load(), not with deepspeed.init_inference(), which {obstacle}.")
+    else:
+        found.append(
+            f"deepspeed.init_inference() can serve it on {STOCK_VERSIONS}, but on no transformers 5. There, always "
+            "pass an attention_mask, and never a batch larger than the first. llmconv's checks do not cover that route."
+        )
+    return found
+
+
+def _stock_obstacle(model_type: str, spec: Spec, options: Options, stock_json: bool) -> str | None:
+    """Why the stock loader is not offered. It is offered only for what it was seen to compute rightly."""
+    family_obstacles = {
+        "gpt2": "cannot load GPT-2 from split files",
+        "gpt_neo": "gets GPT-Neo's local attention wrong",
+        "llama": "adds Llama's attention output twice",
+    }
+    if not stock_json:
+        return "would misread these weights"
+    if model_type not in ("gptj", "gpt_neox", "opt", "bloom"):
+        return family_obstacles.get(model_type, "has no kernels for this family")
+    if spec.rotary and not (bounds.rotary_in_kernel(spec, options) and spec.rotary.base == 10000):
+        return "gets this model's rotary positions wrong"
+    if bounds.context_is_overwritten(options.degree):
+        return "overwrites attention's result on more than 4 ranks"
+    if bounds.workspace_tokens(spec, options.degree, options.max_length, options.max_length) > options.max_length:
+        return "lets long prompts overwrite the cache at this degree"
+    usual = (
+        options.dtype == "f16"
+        and spec.wiring == {"gptj": "parallel-shared-norm", "gpt_neox": "parallel"}.get(model_type, "sequential")
+        and (spec.activation == "relu") == (model_type == "opt")
+        and spec.intermediate == 4 * spec.hidden
+        and spec.hidden > bounds.NARROW
+        and spec.biases >= ({"mlp"} if model_type == "gptj" else {"qkv", "o", "mlp"})
+        and spec.norm_affine
+        and spec.final_norm
+        and not spec.projected_dim
+    )
+    return None if usual else "was seen to work only in f16 and with this family's usual settings"

@@ -1,0 +1,24 @@
+"""The options of `llmconv deepspeed`."""
+
+from typing import ClassVar, Literal
+
+from llmconv.options import Options
+
+
+class DeepSpeedOptions(Options):
+    """Convert MODEL, a folder or a Hub id, for DeepSpeed's inference kernels."""
+
+    title = "DeepSpeed"
+    levels = ("emulator", "device")
+    own_keywords: ClassVar = {"degree": "mp"}
+
+    target: Literal["deepspeed"] = "deepspeed"
+    # These mean nothing here. Programs that read the JSON's `options` find them on this target too.
+    batch_size: int = 1
+    keep_architecture: bool = False
+    format: str = "split"
+    compile: bool = False
+    instance: str | None = None
+
+
+OPTIONS = DeepSpeedOptions

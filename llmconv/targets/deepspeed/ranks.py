@@ -1,0 +1,115 @@
+"""Runs a function on each of a model's ranks, in processes of their own, and sees that all of them end.
+
+A faulty kernel aborts its process or never returns, so even a single rank gets one.
+"""
+
+import contextlib
+import ctypes
+import os
+import pickle
+import signal
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from llmconv import progress
+from llmconv.errors import LlmconvError, MachineError
+from llmconv.processes.supervisor import Child, Supervisor
+
+Result = TypeVar("Result")
+
+SILENCE_SECONDS = 300.0  # the longest wait for progress
+START_SECONDS = 600.0  # and more before the first, which may follow a build of the kernels
+_PR_SET_PDEATHSIG = 1
+
+
+def run_ranks(count: int, job: Callable[..., Result], *arguments: Any) -> Result:
+    """Rank 0's result of `job(rendezvous, *arguments)`. A job shows that it is alive through `progress.step`."""
+    with tempfile.TemporaryDirectory(prefix="llmconv-ranks-") as name:
+        folder = Path(name)  # private to this user, so its pickles are ours
+        _post(folder / "job", (job, arguments))
+        (folder / "pulse").touch()
+        with Supervisor() as supervisor:
+            for rank in range(count):
+                command = [sys.executable, "-c", f"import {__name__} as ranks; ranks.serve({os.getpid()})"]
+                supervisor.start(command, folder / f"log{rank}", _variables(rank, count))
+            _wait(supervisor, folder)
+        return pickle.loads((folder / "result0").read_bytes())
+
+
+def _post(path: Path, value: object) -> None:
+    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+        pickle.dump(value, file)
+    os.replace(file.name, path)
+
+
+def _variables(rank: int, count: int) -> dict[str, str]:
+    return {
+        **dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)),
+        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(count)),
+        **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo"),
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // count))),
+    }
+
+
+def _wait(supervisor: Supervisor, folder: Path) -> None:
+    ranks, beats = supervisor.children, 0
+    supervisor.allow(START_SECONDS + SILENCE_SECONDS)
+    while not all((folder / f"result{rank}").exists() for rank in range(len(ranks))):
+        if ended := [(child.process.returncode, rank) for rank, child in enumerate(ranks) if child.has_ended()]:
+            _, rank = min(ended)  # a signal is negative, and the others' errors follow from it
+            raise _failure(folder, rank, ranks[rank])
+        if (size := (folder / "pulse").stat().st_size) != beats:
+            beats = size
+            supervisor.allow(SILENCE_SECONDS)
+        elif supervisor.overdue():
+            raise MachineError(
+                "rank-hung",
+                f"DeepSpeed made no progress for over {SILENCE_SECONDS:.0f} seconds, and was stopped. If a build of "
+                "its kernels was ever interrupted, delete the file `lock` that it left in ~/.cache/torch_extensions.",
+            )
+        time.sleep(0.05)
+
+
+def _failure(folder: Path, rank: int, child: Child) -> LlmconvError:
+    if (folder / "error").exists():
+        return pickle.loads((folder / "error").read_bytes())
+    cause = child.fatal_signal()
+    ending = f"was ended by {cause}" if cause else f"exited with status {child.process.returncode}"
+    return MachineError(
+        "rank-died",
+        f"DeepSpeed's rank {rank} {ending}, so there is no result. Run `llmconv doctor`, and see that "
+        f"the machine has memory free. {child.last_output()}",
+    )
+
+
+def serve(parent: int) -> None:
+    """A rank's main function. It runs in the folder that `run_ranks` made."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        sys.exit(1)
+    folder, rank = Path.cwd(), os.environ["RANK"]
+
+    def beat(units: int) -> None:
+        with (folder / "pulse").open("ab") as pulse:
+            pulse.write(b".")
+
+    progress.display.set(lambda title, total: contextlib.nullcontext(beat))
+    try:
+        job, arguments = pickle.loads((folder / "job").read_bytes())
+        result = job((folder / "rendezvous").as_uri(), *arguments)
+        _post(folder / f"result{rank}", result if rank == "0" else None)
+        while os.getppid() == parent:  # leaving could cut off a peer that is still reading
+            time.sleep(1)
+    except LlmconvError as error:
+        _post(folder / "error", error)
+    except Exception:
+        traceback.print_exc()
+    finally:
+        os._exit(1)  # the destructors of CUDA and of a process group can abort or hang once a peer has gone

@@ -1,0 +1,106 @@
+"""DeepSpeed's own kernels: the `device` level, `generate` and `load`."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from llmconv import progress
+from llmconv.dtypes import TORCH_DTYPES
+from llmconv.options import Level, Options
+from llmconv.policies.spec import Spec
+from llmconv.serving.greedy import greedy
+from llmconv.targets.deepspeed import bounds, installation
+from llmconv.targets.deepspeed.engine import KernelEngine
+from llmconv.targets.deepspeed.files import DeepSpeedFiles
+from llmconv.targets.deepspeed.group import join
+from llmconv.targets.deepspeed.ranks import run_ranks
+from llmconv.targets.runtime import Observed, RealRuntime, Run
+
+CONTEXT_BYTES = 2**30  # CUDA's own share of each process, with room to spare
+
+
+class DeepSpeedDevice(RealRuntime):
+    """The kernels on CUDA GPUs. Checks and `generate` start ranks of their own, and `load` joins the caller's."""
+
+    def diagnose(self) -> list[tuple[str, bool, str]]:
+        return installation.diagnose()
+
+    def obstacle(self, level: Level, spec: Spec, options: Options) -> str | None:
+        return installation.obstacle() or bounds.obstacle(spec, options) or _memory_obstacle(spec, options)
+
+    def seconds(self, level: Level, spec: Spec, options: Options, runs: list[Run]) -> float:
+        """A minute to start and build, a gigabyte a second to load, and slow reductions where ranks share a GPU."""
+        steps = 2 * sum(1 + run.ids.shape[1] - run.prompt_length for run in runs)
+        per_layer = 3e-4 if options.degree <= torch.cuda.device_count() else 3e-3 * options.degree
+        return 60 + spec.parameters() * TORCH_DTYPES[options.dtype].itemsize / 1e9 + steps * spec.layers * per_layer
+
+    def observe(self, level: Level, folder: Path, options: Options, runs: list[Run]) -> Observed:
+        installation.require("Use --check emulator.")
+        torch.cuda.empty_cache()
+        runs = [Run(run.ids.cpu(), run.mask.cpu(), run.prompt_length, run.positions) for run in runs]
+        with progress.step("Running DeepSpeed's kernels"):
+            return run_ranks(options.degree, observe_on_rank, folder.resolve(), options, runs)
+
+    def generate(self, folder: Path, options: Options, ids: list[int], count: int) -> list[int]:
+        installation.require("To run the artifact without the kernels, use --backend emulator.")
+        with progress.step("Generating on DeepSpeed's kernels"):
+            return run_ranks(options.degree, _generate_on_rank, folder.resolve(), options, ids, count)
+
+    def load(self, folder: Path, options: Options) -> KernelEngine:
+        installation.require("To run the artifact without the kernels, use backend='emulator'.")
+        return KernelEngine(DeepSpeedFiles(folder, options), options, join(options.degree))
+
+
+def _generate_on_rank(rendezvous: str, folder: Path, options: Options, ids: list[int], count: int) -> list[int]:
+    engine = KernelEngine(DeepSpeedFiles(folder, options), options, join(options.degree, rendezvous))
+    return greedy(engine, folder, options, ids, count)
+
+
+def observe_on_rank(rendezvous: str, folder: Path, options: Options, runs: list[Run]) -> Observed:
+    """Plays every run twice. This is each rank's job in a device check."""
+    group = join(options.degree, rendezvous)
+    engine = KernelEngine(DeepSpeedFiles(folder, options), options, group)
+    logits = [teacher_forced(engine, run) for run in runs * 2]
+    details = {
+        "gpu": torch.cuda.get_device_name(group.device),
+        "gpus": str(min(options.degree, torch.cuda.device_count())),
+        "process_group": group.backend,
+        "deepspeed": str(installation.version()),
+        "torch": str(torch.__version__),
+        "cuda": str(torch.version.cuda),
+    }
+    if warning := installation.version_warning():
+        details["warning"] = warning
+    return Observed(logits[: len(runs)], logits[len(runs) :], details)
+
+
+def teacher_forced(engine: KernelEngine, run: Run) -> Tensor:
+    """Plays one run, and returns the logits at its positions."""
+    length, kept = run.ids.shape[1], []
+    engine.start(length)
+    with progress.step("Probing", length) as advance:
+        for start, stop in [(0, run.prompt_length), *((slot, slot + 1) for slot in range(run.prompt_length, length))]:
+            logits = engine.step(run.ids[:, start:stop], run.mask[:, :stop])
+            kept.append(logits[:, [slot - start for slot in run.positions if start <= slot < stop]].cpu())
+            advance(stop - start)
+    return torch.cat(kept, 1)
+
+
+def _memory_obstacle(spec: Spec, options: Options) -> str | None:
+    """Each rank holds its share of the layers, the non-layer weights, and room for two rows of full length."""
+    size, length = TORCH_DTYPES[options.dtype].itemsize, options.max_length
+    layers = spec.layers * sum(torch.Size(shape).numel() for shape in spec.layer_shapes().values())
+    tokens = bounds.workspace_tokens(spec, options.degree, length, length)
+    rank = layers * size // options.degree + spec.vocab * (spec.hidden * (size + 4) + 2 * length * 4)
+    rank += bounds.workspace_bytes(spec, options, 2, tokens) + CONTEXT_BYTES
+    gpus = torch.cuda.device_count()
+    for gpu in range(min(gpus, options.degree)):
+        needed = rank * len(range(gpu, options.degree, gpus))
+        free = torch.cuda.mem_get_info(gpu)[0] + torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)
+        if needed > free:
+            return (
+                f"The kernels need about {needed / 2**30:.1f} GiB on GPU {gpu}, which has {free / 2**30:.1f} GiB free. "
+                "Use more GPUs with a larger --mp, or a smaller --max-tokens."
+            )
+    return None

@@ -1,0 +1,59 @@
+"""DeepSpeed's inference kernels as a target."""
+
+from dataclasses import replace
+from functools import partial
+from math import lcm, prod
+from pathlib import Path
+
+import torch
+
+from llmconv.convert.plan import Plan
+from llmconv.convert.repairs import Repairs
+from llmconv.dtypes import TORCH_DTYPES
+from llmconv.policies.binding import Source
+from llmconv.policies.spec import Spec
+from llmconv.targets.base import CPU, CannotCompute, Fit, Target
+from llmconv.targets.deepspeed import bounds, limits
+from llmconv.targets.deepspeed.emulator import DeepSpeedEmulator
+from llmconv.targets.deepspeed.files import DeepSpeedFiles, rank_shapes
+from llmconv.targets.deepspeed.options import DeepSpeedOptions
+from llmconv.targets.deepspeed.plan import plan_deepspeed
+from llmconv.targets.deepspeed.runtime import DeepSpeedDevice
+from llmconv.targets.runtime import Machine
+
+
+class DeepSpeedTarget(Target[DeepSpeedOptions]):
+    Options = DeepSpeedOptions
+    features = limits.FEATURES
+
+    def fit(self, model_type: str, spec: Spec, options: DeepSpeedOptions) -> Fit:
+        if reason := limits.model_obstacle(spec):
+            raise CannotCompute(f"DeepSpeed cannot compute this model. {reason}")
+        longest = min(spec.max_positions or limits.MAX_TOKENS, limits.MAX_TOKENS)
+        return Fit(
+            degrees=[degree for degree in range(1, spec.heads + 1) if not limits.degree_obstacle(spec, degree)],
+            degree_obstacle=partial(limits.degree_obstacle, spec),
+            max_length=longest,
+            length_cause="The model has" if longest == spec.max_positions else "DeepSpeed's softmax kernel takes",
+            bytes_per_rank=partial(_bytes_per_rank, spec),
+        )
+
+    def plan(self, source: Source, options: DeepSpeedOptions, repairs: Repairs) -> Plan:
+        return plan_deepspeed(source, options, repairs)
+
+    def open(self, folder: Path, options: DeepSpeedOptions, device: torch.device = CPU) -> DeepSpeedEmulator:
+        return DeepSpeedEmulator(DeepSpeedFiles(folder, options), device)
+
+    def runtime(self, machine: Machine) -> DeepSpeedDevice:
+        return DeepSpeedDevice()
+
+
+def _bytes_per_rank(spec: Spec, options: DeepSpeedOptions) -> int:
+    """Every rank holds the embedding and the head whole. The workspace holds the KV cache."""
+    cut = replace(spec, kv_heads=lcm(spec.kv_heads, options.degree))
+    layers = spec.layers * sum(map(prod, rank_shapes(cut, options.degree).values()))
+    weights = (spec.non_layer_parameters() + layers) * TORCH_DTYPES[options.dtype].itemsize
+    return weights + bounds.workspace_bytes(cut, options, 1, options.max_length)
+
+
+TARGET = DeepSpeedTarget()

@@ -1,0 +1,61 @@
+"""Rough costs of a run on the real library, to tell beforehand whether it fits this machine."""
+
+from llmconv.policies.spec import Spec
+from llmconv.targets.neuron.classes import class_computing, token_buckets
+from llmconv.targets.neuron.instances import GIB, core_bytes
+from llmconv.targets.neuron.options import NeuronOptions
+from llmconv.targets.runtime import Run
+
+LONGEST_PROMPT = 2048  # a longer one selects Llama's flash-attention kernel, which has no HLO
+
+# The interpreter on one core of a server CPU.
+START_SECONDS = 4
+LOADED_PER_SECOND = 1e8  # weights
+LAYER_SECONDS = 3e-3  # Python's share of one layer in one graph
+WEIGHTS_PER_SECOND = 4e9  # read by a one-token graph
+PRODUCTS_PER_SECOND = 2e10  # multiply-adds in a prompt graph
+
+# Guesses: nothing has been timed on a device.
+COMPILE_SECONDS_PER_LAYER = 10
+DEVICE_STEP_SECONDS = 0.05
+
+
+def graph_bytes(spec: Spec, options: NeuronOptions) -> int:
+    """The worker's peak memory on the interpreter."""
+    ranks = options.degree * core_bytes(spec, options.dtype, options.max_length, options.batch_size, options.degree)
+    table = 4 * spec.vocab * spec.hidden
+    # While loading, the library holds a few copies of the head or of one layer, beside the embedding.
+    loading = 3 * max(table, ranks // spec.layers)
+    prompt = _prompt_graph(spec, options, LONGEST_PROMPT)
+    scores = 3 * 4 * options.batch_size * max(spec.heads, options.degree) * prompt**2
+    return GIB // 2 + ranks + table + max(loading, scores)
+
+
+def graph_seconds(spec: Spec, options: NeuronOptions, runs: list[Run]) -> float:
+    """How long the interpreter should take over these runs."""
+    weights, rows = spec.parameters(), options.batch_size
+    step = spec.layers * LAYER_SECONDS + weights / WEIGHTS_PER_SECOND + 2 * weights * rows / PRODUCTS_PER_SECOND
+    seconds = START_SECONDS + weights / LOADED_PER_SECOND
+    for run in runs:
+        prompt = _prompt_graph(spec, options, run.prompt_length)
+        seconds += prompt * rows * (weights + 6 * spec.layers * spec.hidden * prompt) / PRODUCTS_PER_SECOND
+        seconds += (run.positions[-1] + 2 - min(prompt, run.prompt_length)) * step
+    return seconds
+
+
+def device_seconds(spec: Spec, options: NeuronOptions, runs: list[Run]) -> float:
+    """How long a device should take over these runs, compiling included."""
+    compiling = 0 if options.compile else COMPILE_SECONDS_PER_LAYER * spec.layers
+    steps = 2 * sum(run.positions[-1] + 1 for run in runs)
+    return START_SECONDS + compiling + spec.parameters() / LOADED_PER_SECOND + steps * DEVICE_STEP_SECONDS
+
+
+def _prompt_graph(spec: Spec, options: NeuronOptions, length: int) -> int:
+    """The size of the prompt graph that a prompt goes through, or 0 for none."""
+    model_class = class_computing(spec)
+    if not model_class.prompt_graph:
+        return 0
+    if model_class.model_type == "gpt2":
+        return options.max_length
+    sizes = [size // 2 for size in token_buckets(options.max_length)]
+    return min(next((size for size in sizes if size >= length), sizes[-1]), spec.windows[0] or options.max_length)

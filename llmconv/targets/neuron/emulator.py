@@ -1,0 +1,267 @@
+"""What transformers-neuronx's graphs compute, and where they round. File names in comments are the library's.
+
+The graphs round after every operation, and accumulate products and all-reduces in f32. Cutting a matrix by its
+outputs changes no value, so only the two products that are summed across ranks are cut here.
+"""
+
+import bisect
+from math import inf
+
+import torch
+from torch import Tensor
+
+from llmconv.dtypes import TORCH_DTYPES
+from llmconv.emulation.arithmetic import Arithmetic, activate, head_product, normalise
+from llmconv.emulation.attention import (
+    Cache,
+    Step,
+    alibi_slopes,
+    distances,
+    positions_of,
+    query_blocks,
+    rotary_terms,
+    rotate_half,
+)
+from llmconv.emulation.emulator import Emulator, LayerState, Weights
+from llmconv.emulation.traits import CENTRE_HEAD, CENTRE_KEYS, Traits
+from llmconv.policies.roles import place_of
+from llmconv.reference.outputs import LayerOutputs
+from llmconv.reference.rounding import Rounding
+from llmconv.targets.neuron.classes import token_buckets
+from llmconv.targets.neuron.costs import LONGEST_PROMPT
+from llmconv.targets.neuron.files import NeuronFiles
+from llmconv.targets.neuron.loading import recipe_for
+
+
+class NeuronEmulator(Emulator):
+    """Runs the graphs of the class that would load the folder, as `loading.py` sets it up."""
+
+    files: NeuronFiles
+    # hlo.py's mask for GPT-J leaves only the first token visible. By default it is run as it was intended.
+    gptj_mask_as_written = False
+
+    def __init__(self, files: NeuronFiles, device: torch.device) -> None:
+        super().__init__(files, device)
+        self.model_class = files.model_class
+        self.recipe = recipe_for(self.model_class, self.spec, files.options)
+        self.gptj = self.model_class.model_type == "gptj"
+        options, cast = files.options, (TORCH_DTYPES[self.options.dtype],)
+        repairs = {CENTRE_KEYS: "qkv" in self.model_class.biases, CENTRE_HEAD: options.dtype != "f32"}
+        self.traits = Traits(
+            hardware="AWS's compiler and Neuron hardware",
+            rounding=Rounding(cast, cast),  # tables and norms stay in f32
+            mask_fill=-65536.0 if self.gptj else -30000.0,  # gptj/hlo.py, layers/attention.py
+            half_scores=not self.gptj,
+            fixed_eps=self.spec.norm == "layer",
+            rows=options.batch_size,
+            longest_prompt=LONGEST_PROMPT,
+            prompt_logits=False,
+            left_padding=self.recipe.left_padding,
+            boundaries=tuple(token_buckets(options.max_length)),
+            repairs=frozenset(name for name, applies in repairs.items() if applies),
+        )
+
+    def _read_non_layer(self, stage: str) -> Weights:
+        roles = self.files.non_layer().items()
+        return {role: lazy.load(torch.float32) for role, lazy in roles if place_of(role, None).stage == stage}
+
+    def load_layer(self, index: int) -> Weights:
+        return {role: self._f32(lazy.load(torch.float32)) for role, lazy in self.files.layer(index).items()}
+
+    def embed(self, non_layer: Weights, ids: Tensor, positions: Tensor, arithmetic: Arithmetic) -> Tensor:
+        """Embeds in f32, as the library does on the host, and rounds once."""
+        hidden = non_layer["embed.weight"][ids].float()
+        if "positions.weight" in non_layer:
+            hidden = hidden + non_layer["positions.weight"][positions + self.spec.position_offset]
+        if self.spec.embed_norm:
+            weight, bias = non_layer["embed_norm.weight"], non_layer["embed_norm.bias"]
+            hidden = normalise(hidden, "layer", self.files.embed_norm_eps, weight, bias)
+        return arithmetic.round(hidden)
+
+    def logits(self, non_layer: Weights, hidden: Tensor, arithmetic: Arithmetic) -> Tensor:
+        logits = arithmetic.round(
+            head_product(self._norm(non_layer, "final_norm", hidden, arithmetic), non_layer["head.weight"])
+        )
+        return arithmetic.round(logits + non_layer["head.bias"]) if "head.bias" in non_layer else logits
+
+    def layer(
+        self,
+        weights: Weights,
+        index: int,
+        hidden: Tensor,
+        step: Step,
+        arithmetic: Arithmetic,
+        state: LayerState,
+        attention: Tensor | None = None,
+    ) -> LayerOutputs:
+        spec = self.spec
+        normed = self._norm(weights, "attn_norm", hidden, arithmetic)
+        q, k, v = (self._heads(self._linear(weights, part, normed, arithmetic)) for part in "qkv")
+        q, k = self._rotated(q, step, arithmetic), self._rotated(k, step, arithmetic)
+        root = spec.head_dim**0.5
+        q = q / root if self.gptj else arithmetic.round(q / arithmetic.constant(root))
+        context = self._merged(self._attend(q, k, v, spec.windows[index], step, arithmetic, state))
+        own = self._summed_over_ranks(weights, "o", context, spec.head_dim, arithmetic)
+        residual = arithmetic.round(hidden + (own if attention is None else attention))
+
+        if spec.wiring != "parallel-shared-norm":
+            normed = self._norm(weights, "mlp_norm", residual if spec.wiring == "sequential" else hidden, arithmetic)
+        margin = None
+        if spec.experts:
+            update, margin = self._mixture(weights, normed, arithmetic)
+        else:
+            units = self._activated(
+                self._linear(weights, "gate" if spec.gated else "up", normed, arithmetic), arithmetic
+            )
+            if spec.gated:
+                units = arithmetic.round(units * self._linear(weights, "up", normed, arithmetic))
+            update = self._summed_over_ranks(weights, "down", units, 1, arithmetic)
+        return LayerOutputs(context, own, arithmetic.round(residual + update), self._merged(k), margin)
+
+    def _norm(self, weights: Weights, part: str, hidden: Tensor, arithmetic: Arithmetic) -> Tensor:
+        weight, bias = weights[f"{part}.weight"], weights.get(f"{part}.bias")
+        return arithmetic.round(normalise(hidden, self.spec.norm, self.spec.eps, weight, bias))
+
+    def _linear(self, weights: Weights, part: str, values: Tensor, arithmetic: Arithmetic) -> Tensor:
+        return arithmetic.linear(values, weights[f"{part}.weight"].T, weights.get(f"{part}.bias"))
+
+    def _activated(self, values: Tensor, arithmetic: Arithmetic) -> Tensor:
+        if self.spec.activation == "silu":
+            return arithmetic.round(values * arithmetic.round(values.sigmoid()))
+        return arithmetic.round(activate(values, self.spec.activation))
+
+    def _summed_over_ranks(
+        self, weights: Weights, part: str, values: Tensor, unit: int, arithmetic: Arithmetic
+    ) -> Tensor:
+        """Inputs are padded at the end to whole units for each rank. Rank 0 alone adds the bias."""
+        share = -(-values.shape[-1] // (unit * self.options.degree)) * unit
+        pieces = zip(values.split(share, -1), weights[f"{part}.weight"].split(share, 1), strict=True)
+        bias = weights.get(f"{part}.bias")
+        partials = (arithmetic.linear(x, matrix.T, None if rank else bias) for rank, (x, matrix) in enumerate(pieces))
+        return arithmetic.round(sum(partials, values.new_zeros(())))
+
+    def _rotated(self, heads: Tensor, step: Step, arithmetic: Arithmetic) -> Tensor:
+        rotary = self.spec.rotary
+        if rotary is None:
+            return heads
+        cos, sin = map(arithmetic.round, rotary_terms(rotary, step.slots()))
+        terms = heads[..., : rotary.dim] * cos, rotate_half(heads[..., : rotary.dim], rotary) * sin
+        if self.model_class.prompt_graph:  # GPT-J and NeoX rotate in one matrix product, and so round once
+            terms = arithmetic.round(terms[0]), arithmetic.round(terms[1])
+        return torch.cat([arithmetic.round(terms[0] + terms[1]), heads[..., rotary.dim :]], -1)
+
+    def _attend(
+        self, q: Tensor, k: Tensor, v: Tensor, window: int | None, step: Step, arithmetic: Arithmetic, state: LayerState
+    ) -> Tensor:
+        cached = state.caches.setdefault(0, Cache()).extend(k, v)
+        k, v = (heads.repeat_interleave(self.spec.heads // self.spec.kv_heads, 1) for heads in cached)
+        rows, total = step.mask.shape
+        buckets = self.recipe.prompt_buckets
+        prompt_end = min(step.prompt_length, buckets[-1]) if buckets and step.prompt_length > 1 else 0
+        results = []
+        for prompt, first, last in ((True, step.start, prompt_end), (False, max(step.start, prompt_end), total)):
+            # GPT-J takes no notice of start_ids, and neither does a prompt graph of batch size 1 (hlo.py).
+            ignored = self.gptj or (prompt and self.traits.rows == 1)
+            mask = torch.ones_like(step.mask) if ignored else step.mask
+            for low, high in query_blocks(first, last, rows * self.spec.heads * total):
+                scores = q[:, :, low - step.start : high - step.start] @ k[:, :, :high].mT
+                scores = arithmetic.round_unwatched(scores) if self.traits.half_scores else scores
+                if self.spec.positions == "alibi":
+                    slopes = alibi_slopes(self.spec.heads).to(scores)[:, None, None]
+                    scores = arithmetic.round_unwatched(scores + slopes * positions_of(mask)[:, None, None, :high])
+                back = distances(low, high, scores.device)
+                visible = (back >= 0) & mask[:, None, None, :high]
+                if window:  # a prompt graph sees one token too many (sparse_attn_utils.py)
+                    visible = visible & (back < window + prompt)
+                if self.gptj and self.gptj_mask_as_written:
+                    visible = visible & (torch.arange(high, device=back.device) == 0)
+                if state.scores:
+                    state.scores.include(scores, visible, step.mask[:, low:high])
+                empty = self._empty_slots(low, high, prompt, step)
+                results.append(self._weighted(scores, visible, back, empty, v[:, :, :high], prompt, arithmetic))
+        return torch.cat(results, 2)
+
+    def _empty_slots(self, low: int, high: int, prompt: bool, step: Step) -> Tensor:
+        """For each query, how many masked slots its graph holds beyond the tokens so far. They count as zeros."""
+        slots = range(low, high)
+        if prompt:
+            buckets = self.recipe.prompt_buckets
+            size = buckets[min(bisect.bisect_left(buckets, step.prompt_length), len(buckets) - 1)]
+            counts = [size - slot - 1 for slot in slots]
+        else:
+            buckets = token_buckets(self.options.max_length)
+            floor = 0 if self.model_class.prompt_graph else step.prompt_length - 1  # a call picks one bucket
+            sizes = [buckets[min(bisect.bisect_right(buckets, max(slot, floor)), len(buckets) - 1)] for slot in slots]
+            counts = [size - slot - self.gptj for size, slot in zip(sizes, slots, strict=True)]
+        return torch.tensor(counts, device=step.mask.device)[:, None]
+
+    def _weighted(
+        self,
+        scores: Tensor,
+        visible: Tensor,
+        back: Tensor,
+        empty: Tensor,
+        v: Tensor,
+        prompt: bool,
+        arithmetic: Arithmetic,
+    ) -> Tensor:
+        rounded = arithmetic.round_unwatched
+        fill = arithmetic.constant(self.traits.mask_fill) if self.traits.half_scores else self.traits.mask_fill
+        scores = torch.where(visible, scores, torch.where(back < 0, -inf, fill))
+        top = scores.amax(-1, keepdim=True).clamp(min=fill)
+        leak = empty * (fill - top).exp()
+        if prompt and self.model_class.half_softmax:
+            terms = rounded(rounded(scores - top).exp())
+            return arithmetic.round(rounded(terms / rounded(terms.sum(-1, keepdim=True) + leak)) @ v)
+        terms = (scores - top).exp()
+        total = terms.sum(-1, keepdim=True) + leak
+        if prompt or self.gptj:
+            return arithmetic.round(rounded(terms / total) @ v)
+        # The one-token graph adds the cache's share to the token's own, and divides last (layers/attention.py).
+        terms, queries = rounded(terms), scores.shape[2]
+        own = terms[..., -queries:].diagonal(dim1=2, dim2=3)[..., None] * v[:, :, -queries:]
+        earlier = terms.masked_fill(back == 0, 0) @ v
+        return arithmetic.round(arithmetic.round(arithmetic.round(earlier) + arithmetic.round(own)) / rounded(total))
+
+    def _mixture(self, weights: Weights, normed: Tensor, arithmetic: Arithmetic) -> tuple[Tensor, Tensor]:
+        """Experts are laid end to end, padded at the end, and cut by rank (mixtral/model.py).
+
+        Where that cut misses their boundaries, a piece runs under its neighbour's routing weight.
+        """
+        spec, degree, tokens = self.spec, self.options.degree, normed.flatten(0, 1)
+        logits = self._linear(weights, "router", tokens, arithmetic)
+        terms = arithmetic.round(arithmetic.round(logits - logits.amax(-1, keepdim=True)).exp())
+        # Ties are common in half precision. torch.topk breaks them at will, and the graph for the lower index.
+        order = arithmetic.round(terms / arithmetic.round(terms.sum(-1, keepdim=True))).sort(
+            descending=True, stable=True
+        )
+        shares, chosen = (part[:, : spec.experts_per_token] for part in order)
+        shares = arithmetic.round(shares / arithmetic.round(shares.sum(-1, keepdim=True)))
+        ranked = torch.cat([logits.sort(descending=True).values, torch.full_like(logits[:, :1], -inf)], -1)
+        margin = ranked[:, spec.experts_per_token - 1] - ranked[:, spec.experts_per_token]
+
+        pieces = max(degree, spec.experts)
+        width = -(-spec.experts * spec.intermediate // pieces)
+        total, partial = torch.zeros_like(tokens), torch.zeros_like(tokens)
+        for piece in range(pieces):
+            routed, choice = (chosen == piece * spec.experts // pieces).nonzero(as_tuple=True)
+            gate, up, down = (
+                self._expert_units(weights, part, piece * width, (piece + 1) * width) for part in ("gate", "up", "down")
+            )
+            inputs = tokens[routed]
+            units = arithmetic.round(
+                self._activated(arithmetic.linear(inputs, gate.T), arithmetic) * arithmetic.linear(inputs, up.T)
+            )
+            update = arithmetic.round(arithmetic.linear(units, down) * shares[routed, choice, None])
+            partial[routed] = arithmetic.round(partial[routed] + update)
+            if (piece + 1) % (pieces // degree) == 0:
+                total, partial = total + partial, torch.zeros_like(tokens)
+        return arithmetic.round(total).view_as(normed), margin.view(normed.shape[:2])
+
+    def _expert_units(self, weights: Weights, part: str, low: int, high: int) -> Tensor:
+        """[units, hidden]: a range of the experts' units, counted end to end."""
+        size, found = self.spec.intermediate, []
+        for expert in range(min(low // size, self.spec.experts - 1), min(-(-high // size), self.spec.experts)):
+            matrix = weights[f"expert{expert}_{part}.weight"]
+            found.append((matrix.T if part == "down" else matrix)[max(0, low - expert * size) : high - expert * size])
+        return found[0] if len(found) == 1 else torch.cat(found)

@@ -1,0 +1,162 @@
+"""A folder as transformers-neuronx reads it, under transformers 4. File names in comments are the library's."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from llmconv.convert.plan import Name, Plan
+from llmconv.dtypes import TORCH_DTYPES
+from llmconv.emulation.files import CONFIG, ArtifactFiles, artifact_faults, spec_of
+from llmconv.errors import ArtifactError
+from llmconv.policies import policy_for, settings
+from llmconv.policies.model import Lazy, Roles
+from llmconv.policies.roles import is_linear
+from llmconv.policies.spec import Rotary, Spec
+from llmconv.report import Finding, Severity
+from llmconv.source.checkpoint import read_sharded
+from llmconv.source.config import read_json
+from llmconv.source.tensors import StoredTensor, open_weights
+from llmconv.targets.neuron.classes import CLASSES, LAYER_NORM_EPS, NeuronClass
+from llmconv.targets.neuron.options import NeuronOptions
+
+SPLIT = "pytorch_model.bin"
+SPLIT_MAP = "key_to_filename.json"
+SAFETENSORS_INDEX = "model.safetensors.index.json"
+PRECEDENCE = ("model.safetensors", SAFETENSORS_INDEX, SPLIT, "pytorch_model.bin.index.json")  # module.py
+
+_NEVER_READ = (
+    *("rope_parameters", "partial_rotary_factor", "layer_types", "head_dim", "is_causal", "add_cross_attention"),
+    *("apply_residual_connection_post_layernorm", "slow_but_exact"),
+)
+
+
+def read_settings(folder: Path) -> tuple[NeuronClass, Spec]:
+    """The class that loads the folder, and what it will compute: not always what config.json says."""
+    with artifact_faults():
+        raw = {key: value for key, value in read_json(folder / CONFIG).items() if key not in _NEVER_READ}
+        if raw.get("model_type") == "qwen2":  # it has no class, and LlamaForSampling takes its files
+            raw["model_type"] = "llama"
+        model_class = CLASSES.get(str(raw.get("model_type")))
+        if model_class is None:
+            raise _rejected(folder, f"it has no class for the model_type {raw.get('model_type')!r}")
+        if raw.get("is_presharded_checkpoint"):
+            raise _rejected(folder, "is_presharded_checkpoint makes it pass over the checkpoint's weights")
+        if model_class.model_type != "llama":
+            raw.pop("rope_scaling", None)
+        elif isinstance(scaling := raw.get("rope_scaling"), dict):  # only transformers 5 looks for these in there
+            raw["rope_scaling"] = {k: v for k, v in scaling.items() if k not in ("rope_theta", "partial_rotary_factor")}
+        if model_class.model_type == "gptj":
+            raw.pop("n_inner", None)
+        spec = spec_of(raw, folder / CONFIG)
+        if spec.wiring != model_class.wiring or spec.projected_dim:
+            raise _rejected(folder, f"{model_class.name} cannot compute this residual wiring or projected embedding")
+        if model_class.model_type == "gpt2" and raw.get("n_kv_head", spec.heads) != spec.heads:
+            raise _rejected(folder, "it acts on n_kv_head, which transformers ignores")
+        fixed = len(model_class.activations) == 1
+        if not fixed and raw.get("activation_function", "relu") not in ("gelu_new", "relu", "silu"):
+            raise _rejected(folder, f"{model_class.name} has no activation named {raw['activation_function']!r}")
+        rotary = _rotary(folder, raw, spec) if model_class.norm == "rms" else spec.rotary
+        return model_class, replace(
+            spec.with_layers(scale=None, rotary=rotary),
+            activation=model_class.activations[0] if fixed else spec.activation,
+            eps=LAYER_NORM_EPS if spec.norm == "layer" else spec.eps,
+            biases=model_class.biases,
+            norm_affine=True,
+            final_norm=True,
+        )
+
+
+def _rotary(folder: Path, raw: dict[str, Any], spec: Spec) -> Rotary | None:
+    """The Llama-like classes read two keys of their own (llama/config.py)."""
+    rotary, scaling = spec.rotary, raw.get("rope_scaling") or {}
+    assert rotary is not None
+    if (kind := scaling.get("rope_type", scaling.get("type", "default"))) not in ("default", "llama3"):
+        raise _rejected(folder, f"it has no {kind!r} rope scaling")
+    fraction, factor = raw.get("rotary_percentage", 1), raw.get("position_interpolation_factor") or 1
+    if not all(isinstance(value, int | float) and 0 < value < 1e9 for value in (fraction, factor)):
+        raise _rejected(folder, "rotary_percentage and position_interpolation_factor must be positive numbers")
+    if fraction != 1:
+        rotary = settings.plain_rotary(int(spec.head_dim * fraction), spec.head_dim, rotary.base)
+    if factor != 1:
+        frequencies = tuple(frequency / factor for frequency in rotary.frequencies)
+        rotary = replace(rotary, scaling={"rope_type": "linear", "factor": factor}, frequencies=frequencies)
+    return rotary
+
+
+def _rejected(folder: Path, reason: str) -> ArtifactError:
+    return ArtifactError("unloadable", f"The Neuron library cannot run {folder}: {reason}. Convert the model again.")
+
+
+class NeuronFiles(ArtifactFiles):
+    """The checkpoint that the library would pick in a folder, under the keys of the class that loads it."""
+
+    options: NeuronOptions
+
+    def __init__(self, folder: Path, options: NeuronOptions) -> None:
+        super().__init__(folder, options)
+        self.model_class, self.spec = read_settings(folder)
+        self.policy = policy_for(self.model_class.model_type)
+        self.expected = self.policy.expected(self.spec)
+        self.candidates = [name for name in PRECEDENCE if (folder / name).exists()]
+        if not self.candidates:
+            raise _rejected(folder, f"it holds none of {', '.join(PRECEDENCE)}")
+        with artifact_faults():
+            self.embed_norm_eps = read_json(folder / CONFIG).get("layer_norm_epsilon", LAYER_NORM_EPS)
+            stored = self._open(folder / self.candidates[0])
+        self._tensors = {self._full_key(key, stored): tensor for key, tensor in stored.items()}
+        # Whatever tie_word_embeddings says, an absent head or embedding is taken from the other (module.py).
+        pair = [key for key, weight in self.expected.items() if weight.role in ("embed.weight", "head.weight")]
+        if (folder / self.candidates[0]).is_dir() or "safetensors" in self.candidates[0]:
+            for key, other in (pair, pair[::-1]):
+                if key not in self._tensors and other in self._tensors:
+                    self._tensors[key] = self._tensors[other]
+
+    def index(self, rank: int | None) -> dict[str, StoredTensor]:
+        return self._tensors if rank is None else {}
+
+    def non_layer(self) -> Roles:
+        return self.policy.read_non_layer(self.spec, self._find)
+
+    def layer(self, index: int) -> Roles:
+        return self.policy.read_layer(self.spec, index, self._find)
+
+    def loader_findings(self, plan: Plan, foreign: bool) -> Iterator[Finding]:
+        used, *others = self.candidates
+        written = SPLIT if self.options.format == "split" else SAFETENSORS_INDEX
+        if written in others and (self.folder / written).is_dir() == (written == SPLIT):
+            message = f"The library loads {used}, and never looks at {written} beside it. Remove the stale one."
+            severity: Severity = "warning" if foreign else "error"
+            yield Finding(code="shadowed-checkpoint", severity=severity, message=message, check="structure")
+
+    def _find(self, key: str) -> Lazy:
+        blank = self.expected[key].value
+        return Lazy.stored(key, blank.shape, blank.dtype, lambda: self.read(Name(key), blank.shape))
+
+    def _held(self, name: Name, tensor: Tensor) -> Tensor:
+        return tensor.to(TORCH_DTYPES[self.options.dtype]) if is_linear(self.expected[name.key].role) else tensor
+
+    def _full_key(self, key: str, stored: dict[str, StoredTensor]) -> str:
+        prefixed = self.policy.prefix + key
+        return prefixed if prefixed in self.expected and prefixed not in stored else key
+
+    def _open(self, path: Path) -> dict[str, StoredTensor]:
+        if path.suffix == ".json":
+            return read_sharded(path)
+        if not path.is_dir():
+            return open_weights(path)
+        tensors = {}
+        for key, name in read_json(path / SPLIT_MAP).items():
+            if not isinstance(name, str) or Path(name).name != name:
+                raise _rejected(self.folder, f"{SPLIT_MAP} sends {key} outside its folder")
+            if name.endswith(".empty_json"):
+                raise _rejected(self.folder, f"it would make up random weights for {key}, whose file is {name}")
+            # A key whose file is gone is reported as a missing tensor, with its place.
+            found = open_weights(path / name) if (path / name).is_file() else {}
+            if tensor := found.get(key if name.endswith(".safetensors") else ""):
+                tensors[key] = tensor
+            elif self.expected.get(key) and self.expected[key].role in ("embed.weight", "head.weight"):
+                raise _rejected(self.folder, f"{SPLIT_MAP} names {name} for {key}, and that file does not hold it")
+        return tensors

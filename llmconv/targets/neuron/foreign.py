@@ -1,0 +1,75 @@
+"""What to expect of a folder for the Neuron library that llmconv did not write."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from llmconv.convert.plan import Plan
+from llmconv.dtypes import TORCH_DTYPES, short_name
+from llmconv.errors import ArtifactError, InputError
+from llmconv.options import DEFAULT_LENGTH
+from llmconv.policies import policy_for
+from llmconv.policies.binding import Source
+from llmconv.policies.rounding import rounded, rounding_field
+from llmconv.reference.rounding import Rounding
+from llmconv.report import Finding
+from llmconv.targets.base import Foreign
+from llmconv.targets.neuron.files import NeuronFiles, read_settings
+from llmconv.targets.neuron.limits import degree_obstacle
+from llmconv.targets.neuron.loading import recipe_for
+from llmconv.targets.neuron.options import NeuronOptions
+from llmconv.targets.neuron.plan import plan_as_it_is
+
+
+def describe_foreign(folder: Path, source: Source, given: Mapping[str, Any]) -> Foreign:
+    """What the folder should hold, given the dtypes that its owner stored it in and loads it with."""
+    model_class, spec = read_settings(folder)
+    # The library takes its default length from the folder's config, and knows nothing of the source's window.
+    length = given.get("max_length", min(spec.max_positions or DEFAULT_LENGTH, DEFAULT_LENGTH))
+    dtype = given.get("dtype") or source.stored_dtype(NeuronOptions.flag("dtype"))
+    options = NeuronOptions.checked(**{**given, "max_length": length, "dtype": dtype})
+    if length > (limit := source.model.spec.max_positions or length):
+        raise InputError("bad-option", f"The source has {limit} positions. Use --n-positions {limit} or less.")
+    if reason := degree_obstacle(model_class, spec, options.degree):
+        raise ArtifactError("bad-degree", f"--tp {options.degree} will not do: {reason} Use another degree.")
+    files = NeuronFiles(folder, options)
+
+    findings = []
+    if spec.windows[0] and (
+        estimate := recipe_for(model_class, spec, options).arguments.get("context_length_estimate")
+    ):
+        message = (
+            "With the library's default arguments, a prompt longer than the sliding window sees one token too many. "
+            f"The folder was checked with context_length_estimate={estimate}, which avoids that: load it so."
+        )
+        findings.append(Finding(code="window-needs-argument", severity="warning", message=message))
+    if policy_for(source.model_type).layer != files.policy.layer:  # only llmconv's own rewrites can be replayed
+        return Foreign(options=options, findings=findings)
+
+    rounding = _stored_rounding(files)
+    harmless = {torch.float32, TORCH_DTYPES[options.dtype], source.model.layers[0]["q.weight"].dtype}
+    if narrow := set(rounding.linear) - harmless:
+        message = (
+            f"The weights are stored as {short_name(narrow.pop())}, which is neither the source's dtype nor --amp "
+            f"{options.dtype}, so they have lost precision for nothing. Convert the source again."
+        )
+        findings.append(Finding(code="needless-cast", severity="warning", message=message))
+
+    def replan(other: Source) -> Plan:
+        return plan_as_it_is(rounded(other, rounding).model, source.model_type, model_class, options)
+
+    return Foreign(options=options, findings=findings, replan=replan, rounding=rounding)
+
+
+def _stored_rounding(files: NeuronFiles) -> Rounding:
+    """The library takes any stored dtype, and casts the linear layers to amp. That first cast is the owner's choice."""
+    stored: dict[str, set[torch.dtype]] = defaultdict(set)
+    for key, tensor in files.index(None).items():
+        if key in files.expected and tensor.dtype in TORCH_DTYPES.values():
+            stored[rounding_field(files.expected[key].role)].add(tensor.dtype)
+    first = {kind: tuple(dtypes) if len(dtypes) == 1 else () for kind, dtypes in stored.items()}
+    amp = TORCH_DTYPES[files.options.dtype]
+    return Rounding(**first | {kind: (*first.get(kind, ()), amp) for kind in ("linear", "head")})

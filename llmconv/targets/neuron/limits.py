@@ -1,0 +1,78 @@
+"""Which of the Neuron library's classes can compute a spec, and at which degrees and lengths."""
+
+from dataclasses import replace
+
+from llmconv.convert.rewrites import can_fold_head_bias
+from llmconv.policies.features import in_words
+from llmconv.policies.spec import Spec
+from llmconv.targets.base import CannotCompute
+from llmconv.targets.neuron.classes import CLASSES, NeuronClass
+
+DEGREES = (1, 2, 4, 8, 12, 16, 24, 32)  # suggested; AWS's instances have up to 32 cores
+
+# Every class gets these: by a rewrite, by a limit on the length, or as an allowed approximation.
+_ON_EVERY_CLASS = frozenset(
+    {"tied", "scale", "norm_affine=False", "rotary.interleaved", "window", "window.varies", "activation=gelu_erf"}
+)
+FEATURES = _ON_EVERY_CLASS.union(*(model_class.features for model_class in CLASSES.values()))
+
+_BIASES = {"qkv": "QKV", "o": "attention output", "mlp": "MLP", "head": "head"}
+
+
+def choose_class(model_type: str, spec: Spec, keep_architecture: bool) -> NeuronClass:
+    """The family's own class, or failing that one of the same build. Raises `CannotCompute` if none will do."""
+    native = CLASSES.get(model_type)
+    if keep_architecture and native is None:
+        raise CannotCompute(f"The Neuron library has no class for {model_type}.", "Leave out --keep-architecture.")
+    if native and (keep_architecture or not native.faulty_mask):
+        candidates = [native]
+    else:
+        candidates = [each for each in CLASSES.values() if each.is_built_like(spec) and not each.faulty_mask]
+    if not candidates:
+        raise CannotCompute(f"The Neuron library has no class that is built like {model_type}.")
+    for model_class in candidates:
+        if not class_obstacle(model_class, spec):
+            return model_class
+    advice = None
+    if native and not class_obstacle(native, spec):
+        advice = f"--keep-architecture writes it for {native.name} instead."
+    raise CannotCompute(f"{candidates[0].name} {class_obstacle(candidates[0], spec)}.", advice)
+
+
+def class_obstacle(model_class: NeuronClass, spec: Spec) -> str | None:
+    """Why the class cannot compute the spec even after the plan's rewrites, as the rest of a sentence about it."""
+    if spec.wiring == "parallel-shared-norm" and model_class.wiring == "parallel":
+        spec = replace(spec, wiring="parallel")
+    if can_fold_head_bias(spec):
+        spec = replace(spec, biases=spec.biases - {"head"})
+    if spec.wiring != model_class.wiring:
+        return f"computes only a {model_class.wiring} residual, and this model's is {spec.wiring}"
+    if ("gelu_tanh" if spec.activation == "gelu_erf" else spec.activation) not in model_class.activations:
+        return f"has no {spec.activation} activation, only {', '.join(model_class.activations)}"
+    if lost := spec.biases - model_class.biases:
+        return f"would silently drop this model's {' and '.join(_BIASES[name] for name in sorted(lost))} biases"
+    if lacked := spec.features() - model_class.features - _ON_EVERY_CLASS:
+        return f"cannot compute {', '.join(sorted(map(in_words, lacked)))}"
+    if model_class.windows and "window.varies" in spec.features():
+        return "has one attention window for all layers"
+    if model_class.model_type == "gptj" and spec.intermediate != 4 * spec.hidden:
+        return f"assumes an MLP four times the hidden size, and this model's is {spec.intermediate}"
+    return None
+
+
+def longest(model_class: NeuronClass, spec: Spec) -> int | None:
+    """The most positions that the class computes exactly. One with no windows is right only inside the smallest."""
+    windows = [] if model_class.windows else spec.windows
+    return min(filter(None, [spec.max_positions, *windows]), default=None)
+
+
+def degree_obstacle(model_class: NeuronClass, spec: Spec, degree: int) -> str | None:
+    """Why the class cannot cut this model `degree` ways, or None if it can."""
+    if not model_class.pads and (spec.heads % degree or spec.intermediate % degree):
+        return f"{model_class.name} needs the degree to divide {spec.heads} heads and {spec.intermediate} MLP units."
+    if spec.experts and spec.experts % degree and degree % spec.experts:
+        return f"{model_class.name} needs the degree to divide the {spec.experts} experts, or be a multiple of them."
+    if spec.experts and degree > spec.experts and spec.intermediate % (degree // spec.experts):
+        ranks = degree // spec.experts
+        return f"{model_class.name} would silently mix experts: {ranks} ranks cannot share {spec.intermediate} units."
+    return None

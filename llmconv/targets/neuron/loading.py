@@ -1,0 +1,106 @@
+"""How an artifact is loaded: one recipe for the worker, the emulator and the artifact's README."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from llmconv.policies.spec import Spec
+from llmconv.release.manifest import COMPILED
+from llmconv.targets.neuron.classes import NeuronClass, token_buckets
+from llmconv.targets.neuron.options import NeuronOptions
+
+OLDEST_TRANSFORMERS, TOO_NEW_TRANSFORMERS = (4, 36), (4, 48)
+
+
+def saves_graphs(model_class: NeuronClass) -> bool:
+    """Whether the class has `cpu_compile`, `save` and `load`. The others compile inside `to_neuron`, on a device."""
+    return model_class.model_type not in ("gptj", "gpt_neox")
+
+
+def transformers_range(oldest: tuple[int, int]) -> str:
+    return "transformers>={}.{},<{}.{}".format(*oldest, *TOO_NEW_TRANSFORMERS)
+
+
+def oldest_transformers(spec: Spec) -> tuple[int, int]:
+    """The library reads config.json through transformers, whose older versions refuse llama3 rope scaling."""
+    scaling = (spec.rotary and spec.rotary.scaling) or {}
+    return (4, 43) if scaling.get("rope_type") == "llama3" else OLDEST_TRANSFORMERS
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The class and the arguments that load one artifact, and what follows from them."""
+
+    model_class: NeuronClass
+    arguments: dict[str, Any]  # for from_pretrained
+    prompt_buckets: list[int]  # the lengths of the prompt graphs; any excess goes token by token
+    left_padding: bool  # whether start_ids is honoured
+    compiled: bool = False  # whether the artifact holds compiled graphs
+    transformers: tuple[int, int] = OLDEST_TRANSFORMERS  # the oldest that reads its config
+
+    def opening(self, folder: str) -> str:
+        """Python that makes `model`, with nothing compiled or on a device yet."""
+        arguments = "".join(f", {name}={value!r}" for name, value in self.arguments.items())
+        return (
+            f"from transformers_neuronx.{self.model_class.module} import {self.model_class.name}\n"
+            f"model = {self.model_class.name}.from_pretrained({folder!r}{arguments})\n"
+        )
+
+    def lines(self, folder: str) -> str:
+        """Python that loads the artifact in `folder` as `model`. The worker runs these very lines."""
+        code, graphs = self.opening(folder), f"{folder}/{COMPILED}"
+        if self.compiled and saves_graphs(self.model_class):
+            code += f"model.load({graphs!r})\n"
+        elif self.compiled:
+            code = (
+                "import os, shutil, tempfile\n"
+                "# The compiler writes to its cache, so it gets a copy.\n"
+                f"cache = shutil.copytree({graphs!r}, tempfile.mkdtemp(), dirs_exist_ok=True)\n"
+                "os.environ['NEURON_COMPILE_CACHE_URL'] = cache\n"
+            ) + code
+        return code + "model.to_neuron()\n"
+
+    def limits(self) -> list[str]:
+        """The library's traps that no argument avoids."""
+        rows, length = self.arguments["batch_size"], self.arguments["n_positions"]
+        limits = [
+            f"Load it under {transformers_range(self.transformers)}. Under transformers 5 the library misreads rope.",
+            f"Each call takes exactly {rows} row{'s' * (rows > 1)}, and a row holds at most {length:,} tokens, "
+            "padding and generated tokens included.",
+            "Give the whole prompt in the first call, and one token in each call after it.",
+        ]
+        if self.left_padding:
+            limits.append("Pad on the left, and pass each row's number of pads as start_ids.")
+        elif self.model_class.model_type == "gptj":
+            limits.append("Do not left-pad prompts: GPTJForSampling ignores start_ids, and attends to the padding.")
+        else:
+            limits.append("Do not left-pad prompts: at batch size 1 the library's prompt graph ignores start_ids.")
+        if not self.model_class.samples_end_token:
+            limits.append("This class's sample() never picks the end-of-text token, so it runs to sequence_length.")
+        if self.compiled:
+            same = "transformers-neuronx" + ("" if saves_graphs(self.model_class) else ", neuronx-cc and its flags")
+            limits.append(f"The compiled graphs serve only these arguments, under the same version of {same}.")
+        return limits
+
+
+def recipe_for(model_class: NeuronClass, spec: Spec, options: NeuronOptions) -> Recipe:
+    """Chooses the arguments with which the class computes this spec rightly."""
+    arguments: dict[str, Any] = {
+        "tp_degree": options.degree,
+        "amp": options.dtype,
+        "n_positions": options.max_length,
+        "batch_size": options.batch_size,
+    }
+    buckets: list[int] = []
+    if model_class.model_type == "gpt2":
+        arguments["prompt_batch_size"] = options.batch_size
+        buckets = [options.max_length]
+    elif model_class.prompt_graph:
+        default = [size // 2 for size in token_buckets(options.max_length)]
+        # The prompt graph sees one token more than the window (sparse_attn_utils.py), so none may be longer than it.
+        # The library fails on a bucket that comes twice, as at 129 positions, or that holds under two tokens.
+        window = spec.windows[0] or options.max_length
+        buckets = sorted({min(size, window) for size in default} - {0, 1})
+        if buckets != default:
+            arguments["context_length_estimate"] = buckets or 0
+    left_padding = model_class.model_type != "gptj" and (options.batch_size > 1 or not buckets)
+    return Recipe(model_class, arguments, buckets, left_padding, options.compile, oldest_transformers(spec))

@@ -1,0 +1,126 @@
+"""The Neuron target: a checkpoint for transformers-neuronx. Its tensors are whole; the library cuts them on loading."""
+
+from dataclasses import replace
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import torch
+
+from llmconv.convert import rewrites
+from llmconv.convert.plan import Name, Output, Plan, WeightFile
+from llmconv.convert.repairs import Repairs, repaired
+from llmconv.dtypes import TORCH_DTYPES
+from llmconv.emulation.files import CONFIG
+from llmconv.policies import policy_for
+from llmconv.policies.binding import Source
+from llmconv.policies.model import Model
+from llmconv.policies.roles import is_linear, place_of
+from llmconv.report import Finding, Rewrite
+from llmconv.targets.neuron.classes import NeuronClass
+from llmconv.targets.neuron.config import neuron_config
+from llmconv.targets.neuron.files import SAFETENSORS_INDEX, SPLIT, SPLIT_MAP
+from llmconv.targets.neuron.limits import DEGREES, choose_class
+from llmconv.targets.neuron.loading import recipe_for
+from llmconv.targets.neuron.options import NeuronOptions
+
+
+def plan_neuron(source: Source, options: NeuronOptions, repairs: Repairs) -> Plan:
+    """The source, rewritten for the class that `choose_class` picks."""
+    model_class = choose_class(source.model_type, source.model.spec, options.keep_architecture)
+    model, applied = rewrites.in_turn(
+        source.model,
+        partial(_in_class_layout, source.model_type, model_class),
+        *[partial(rewrites.drop_windows, length=options.max_length)] * (not model_class.windows),
+        rewrites.fold_scales,
+        partial(rewrites.fill_slots, biases=model_class.biases),
+        partial(repaired, repairs=repairs),
+    )
+    plan = plan_as_it_is(model, model_class.model_type, model_class, options)
+    config = neuron_config(model_class, model.spec, options, source.checkpoint.config)
+    return replace(
+        plan,
+        rewrites=applied,
+        documents={CONFIG: config} | plan.documents | repairs.documents(),
+        on_precision_failure=[NEOX_SCORES] * (GPTJ_AS_NEOX in applied),
+    )
+
+
+def _in_class_layout(model_type: str, model_class: NeuronClass, model: Model) -> rewrites.Rewritten:
+    """The model with the norms, rotary pairing and head of a class that is not its family's own."""
+    if model_type == model_class.model_type:
+        return model, []
+    model, steps = rewrites.in_turn(
+        model, rewrites.copy_shared_norm, rewrites.pair_rotary_in_halves, rewrites.fold_head_bias
+    )
+    if model_type == "gptj":
+        return model, [GPTJ_AS_NEOX]
+    why = f"The library has no class for {model_type}, so the tensors take {model_class.model_type}'s names."
+    return model, [Rewrite(name=f"{model_type}-as-{model_class.model_type}".replace("_", "-"), description=why), *steps]
+
+
+def plan_as_it_is(model: Model, model_type: str, model_class: NeuronClass, options: NeuronOptions) -> Plan:
+    """The model under a family's own names, with nothing refused: what the vendor's recipe would write."""
+    outputs = []
+    for key, role, layer, value in policy_for(model_type).stored_weights(model):
+        kept = value.dtype if value.dtype in TORCH_DTYPES.values() else torch.float32
+        dtype = TORCH_DTYPES[options.dtype] if is_linear(role) else kept  # the library holds the rest in f32
+        outputs.append(Output(Name(key), place_of(role, layer), value, dtype))
+    weights, documents = _split(outputs) if options.format == "split" else _sharded(outputs)
+    recipe = recipe_for(model_class, model.spec, options)
+    return Plan(
+        options=options,
+        spec=model.spec,
+        runtime_class=model_class.name,
+        rewrites=[],
+        findings=[NO_INSTANCE] * (options.degree > max(DEGREES)),
+        until_device_run=[GPTJ_MASK] * model_class.faulty_mask,
+        weights=weights,
+        documents=documents,
+        limits=recipe.limits(),
+        load_lines=recipe.lines,
+    )
+
+
+GPTJ_AS_NEOX = Rewrite(
+    name="gptj-as-neox",
+    description="GPT-J is written as GPT-NeoX, because the library's GPT-J graph has a wrong attention mask and "
+    "ignores padding. Load it with GPTNeoXForSampling: code that uses GPTJForSampling will not work.",
+)
+NEOX_SCORES = Finding(
+    code="neox-scores",
+    severity="info",
+    message="Written as GPT-NeoX, GPT-J has its attention scores computed at --amp, and not in f32. If they are the "
+    "cause, the ways out are --amp bf16 and --keep-architecture.",
+)
+GPTJ_MASK = Finding(
+    code="gptj-mask",
+    severity="warning",
+    message="As written, GPTJForSampling's attention mask lets each token see only the first one, and what AWS's "
+    "compiler makes of that is unknown. It was checked with the mask as intended, so only `--check device` can clear "
+    "it. `llmconv neuron` without --keep-architecture writes GPT-J for GPTNeoXForSampling, whose mask is right.",
+)
+NO_INSTANCE = Finding(
+    code="no-instance",
+    severity="warning",
+    message=f"No Neuron instance has more than {max(DEGREES)} cores. Lower --tp.",
+)
+
+
+def _split(outputs: list[Output]) -> tuple[list[WeightFile], dict[str, Any]]:
+    """module.py's save_split: one file for each tensor, numbered in state-dict order."""
+    names = {output.name.key: f"p{index}.{output.name.key}" for index, output in enumerate(outputs)}
+    files = [WeightFile(f"{SPLIT}/{names[output.name.key]}", "tensor", [output]) for output in outputs]
+    return files, {f"{SPLIT}/{SPLIT_MAP}": names}
+
+
+def _sharded(outputs: list[Output]) -> tuple[list[WeightFile], dict[str, Any]]:
+    """A shard for each layer, so that writing holds one layer."""
+    shards = [list(group) for _, group in groupby(outputs, lambda output: output.place.layer)]
+    files = [
+        WeightFile(f"model-{number:05}-of-{len(shards):05}.safetensors", "safetensors", shard)
+        for number, shard in enumerate(shards, 1)
+    ]
+    weight_map = {output.name.key: file.path for file in files for output in file.outputs}
+    index = {"metadata": {"total_size": sum(output.size for output in outputs)}, "weight_map": weight_map}
+    return files, {SAFETENSORS_INDEX: index}

@@ -1,0 +1,304 @@
+"""Takes the probes through the source and the emulator side by side, one layer in memory at a time.
+
+It only measures. `judgement.py` turns the measurements into findings.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from math import inf
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from llmconv import progress
+from llmconv.emulation.arithmetic import Arithmetic
+from llmconv.emulation.attention import ScoreRange, Step
+from llmconv.emulation.emulator import Emulator, LayerState
+from llmconv.errors import ArtifactError
+from llmconv.reference.model import Reference
+from llmconv.reference.modes import HalfMode, ScoreJitter, jittered
+from llmconv.reference.outputs import LayerOutputs
+from llmconv.reference.rounding import Rounding, Substitution
+from llmconv.report import Place
+from llmconv.validate.distances import Divergence, centred, logit_error, relative_error
+from llmconv.validate.logic import StageComparison
+from llmconv.validate.measures import LayerMeasures, Measures
+from llmconv.validate.probes import Probe
+
+TOKENS_AT_A_TIME = 1024
+LOGITS_AT_A_TIME = 2**24
+LEAST_FOR_MEDIAN = 12  # tokens in a row
+LEAST_UPDATE = 2**-6  # of a layer's output; a smaller update's error is all in the rounding of the residual
+ROUTING_TIE = 1e-4  # between two experts' logits: f32 noise may pick either, so such a token's MLP is not judged
+
+
+@dataclass
+class ProbeState:
+    """One probe's hidden states below the layer that comes next."""
+
+    probe: Probe
+    end_to_end: bool  # goes through every layer, even where it is not checked
+    source: Tensor
+    approximated: Tensor | None
+    artifact: Tensor | None  # the emulator's own, at the real dtype; None once a stage could not be loaded
+
+
+@dataclass
+class ReferenceResult:
+    """What the source's layer makes of one probe, with its weights rounded as the artifact's are."""
+
+    state: ProbeState
+    hidden: Tensor
+    outputs: LayerOutputs
+    attention_noise: Tensor
+    mlp_noise: Tensor
+    mlp_size: Tensor  # what the MLP's errors are relative to
+    half_errors: Tensor | None
+
+
+def run_layer(
+    emulator: Emulator,
+    weights: Any,
+    index: int,
+    probe: Probe,
+    hidden: Tensor,
+    arithmetic: Arithmetic,
+    scores: ScoreRange | None = None,
+    attention: Tensor | None = None,
+) -> LayerOutputs:
+    """Runs a probe through one of the emulator's layers, TOKENS_AT_A_TIME at a time."""
+    layer_state, parts = LayerState(scores=scores), []
+    for start in range(0, hidden.shape[1], TOKENS_AT_A_TIME):
+        part = slice(start, start + TOKENS_AT_A_TIME)
+        step = Step(probe.mask[:, : part.stop], start, probe.prompt_length)
+        given = None if attention is None else attention[:, part]
+        parts.append(emulator.layer(weights, index, hidden[:, part], step, arithmetic, layer_state, given))
+    columns = zip(*(vars(emulated).values() for emulated in parts), strict=True)
+    return LayerOutputs(*(None if column[0] is None else torch.cat(column, 1) for column in columns))  # type: ignore[arg-type]
+
+
+@dataclass
+class LayerwiseComparison:
+    """One pass of the probes up through both models."""
+
+    reference: Reference
+    emulator: Emulator
+    unrounded: Emulator  # the same, but holding the f32 results of any rewrite that does arithmetic
+    rewritten_layers: set[int | None]  # where the two differ
+    rounding: Rounding
+    substitution: Substitution
+    measures: Measures = field(default_factory=Measures)
+    states: list[ProbeState] = field(default_factory=list)
+
+    def run(self, probes: list[Probe], end_to_end: bool) -> Measures:
+        """Measures every stage. With `end_to_end`, even a probe that is not checked at every layer reaches the head."""
+        windows = self.emulator.spec.windows
+        first_of_a_kind = {windows.index(window) for window in windows}
+        with progress.step("Checking layers", len(windows) + 2) as advance:
+            self._embedding(probes, end_to_end)
+            for index in range(len(windows)):
+                advance(1)
+                self._layer(index, index in first_of_a_kind)
+            advance(1)
+            self._head()
+            advance(1)
+        return self.measures
+
+    @contextmanager
+    def heads(self) -> Iterator[tuple[Callable[..., Tensor], Callable[[Tensor], Tensor]]]:
+        """The source's and the emulator's functions from the last layer's output to logits."""
+        non_layer = self.emulator.load_non_layer("head")
+        with self.reference.head() as source:
+            yield source, lambda hidden: self.emulator.logits(non_layer, hidden, self.emulator.arithmetic())
+
+    @contextmanager
+    def _loading(self, place: Place) -> Iterator[None]:
+        """A stage that cannot be loaded ends the end-to-end run. The other stages are still checked."""
+        try:
+            yield
+        except ArtifactError as error:
+            self.measures.unloadable.append((place, error))
+            for state in self.states:
+                state.artifact = None
+
+    def _embedding(self, probes: list[Probe], end_to_end: bool) -> None:
+        with self.reference.embedding() as embed:
+            for probe in probes:
+                hidden = embed(probe.ids, probe.positions)
+                approximated = hidden if self.substitution and probe.every_layer else None
+                self.states.append(ProbeState(probe, end_to_end or probe.every_layer, hidden, approximated, None))
+
+        place, spec, exact = Place(stage="embedding"), self.emulator.spec, Arithmetic(torch.float32)
+        with self._loading(place), self.reference.embedding(self.rounding) as embed:
+            non_layer = self.emulator.load_non_layer("embedding")
+            for state in self.states:
+                if state.end_to_end:
+                    probe = state.probe
+                    state.artifact = self.emulator.embed(
+                        non_layer, probe.ids, probe.positions, self.emulator.arithmetic()
+                    )
+            # Every row of both tables, whichever tokens the probes use.
+            limit = self.emulator.options.max_length
+            everything = torch.arange(max(spec.vocab, limit), device=self.emulator.device)[None]
+            errors = [
+                relative_error(
+                    self.emulator.embed(non_layer, n % spec.vocab, n % limit, exact), embed(n % spec.vocab, n % limit)
+                )
+                for n in everything.split(TOKENS_AT_A_TIME, 1)
+            ]
+            self.measures.embedding = StageComparison(place)
+            table = Probe("table", everything % spec.vocab, torch.ones_like(everything, dtype=torch.bool), 1)
+            self.measures.embedding.include(table, torch.cat(errors, 1))
+        self._note_non_finite(place)
+
+    def _layer(self, index: int, first_of_its_kind: bool) -> None:
+        reference = self.reference
+        passing = [state for state in self.states if state.end_to_end or first_of_its_kind]
+        with reference.loaded(index):
+            untouched = [reference.layer(index, state.source, state.probe.mask) for state in passing]
+            for state in passing:
+                if state.approximated is not None:
+                    state.approximated = reference.layer(
+                        index, state.approximated, state.probe.mask, self.substitution
+                    ).output
+            altered = reference.round_layer(index, self.rounding) or bool(self.substitution)
+            references = [
+                self._reference_result(index, state, None if altered else outputs)
+                for state, outputs in zip(passing, untouched, strict=True)
+                if state.probe.every_layer or first_of_its_kind
+            ]
+        for state, outputs in zip(passing, untouched, strict=True):
+            state.source = outputs.output
+        del untouched
+
+        with self._loading(Place(stage="attention", layer=index)):
+            weights = self.unrounded.load_layer(index)
+            measures = self.measures.layers[index] = self._logic(index, weights, references)
+            if index in self.rewritten_layers:
+                del weights
+                weights = self.emulator.load_layer(index)
+            measures.half_ratio = self._half_ratio(index, weights, references)
+            for state in passing:
+                if state.artifact is not None:
+                    emulated = run_layer(
+                        self.emulator, weights, index, state.probe, state.artifact, self.emulator.arithmetic()
+                    )
+                    state.artifact = emulated.output
+                    if not emulated.attention[state.probe.mask].isfinite().all():
+                        self.measures.first_non_finite = self.measures.first_non_finite or measures.attention.place
+        self._note_non_finite(Place(stage="mlp", layer=index))
+
+    def _reference_result(self, index: int, state: ProbeState, outputs: LayerOutputs | None) -> ReferenceResult:
+        def run(hidden: Tensor, **changes: Any) -> LayerOutputs:
+            return self.reference.layer(index, hidden, state.probe.mask, self.substitution, **changes)
+
+        hidden = state.source
+        outputs = outputs or run(hidden)
+        moved_input, moved_attention = jittered(hidden), jittered(outputs.attention)
+        moved = run(moved_input, mode=ScoreJitter(), attention=moved_attention)
+        update = outputs.output - hidden - outputs.attention
+        size = torch.maximum(update.norm(dim=-1), LEAST_UPDATE * outputs.output.norm(dim=-1))[..., None]
+        mlp_noise = relative_error(moved.output - moved_input - moved_attention, update, size)
+
+        half_errors, dtype = None, self.emulator.arithmetic().dtype
+        for half_scores in dict.fromkeys([self.emulator.traits.half_scores, False]) if dtype != torch.float32 else ():
+            half_errors = _half_errors(run(hidden, mode=HalfMode(dtype, half_scores)).output, hidden, outputs, dtype)
+            if half_errors[state.probe.mask].isfinite().all():
+                break
+        attention_noise = relative_error(moved.attention, outputs.attention)
+        return ReferenceResult(state, hidden, outputs, attention_noise, mlp_noise, size, half_errors)
+
+    def _logic(self, index: int, weights: Any, references: list[ReferenceResult]) -> LayerMeasures:
+        stages = (
+            StageComparison(Place(stage="attention", layer=index)),
+            StageComparison(Place(stage="mlp", layer=index)),
+        )
+        measures, exact = LayerMeasures(*stages), Arithmetic(torch.float32, watch=True)
+        head_errors = []
+        for expected in references:
+            probe, outputs = expected.state.probe, expected.outputs
+            emulated = run_layer(
+                self.unrounded, weights, index, probe, expected.hidden, exact, measures.scores, outputs.attention
+            )
+            measures.attention.include(
+                probe, relative_error(emulated.attention, outputs.attention), expected.attention_noise
+            )
+            decided = None if emulated.routing_margin is None else ~(emulated.routing_margin < ROUTING_TIE)
+            errors = relative_error(emulated.output, outputs.output, expected.mlp_size)
+            measures.mlp.include(probe, errors, expected.mlp_noise, decided)
+            found, wanted = (
+                c[probe.mask].unflatten(-1, (self.emulator.spec.heads, -1)) for c in (emulated.context, outputs.context)
+            )
+            head_errors.append(relative_error(found, wanted, wanted.flatten(1)[:, None]).amax(0))
+        measures.attention.head_errors = torch.stack(head_errors).amax(0)
+        measures.peak = exact.peak
+        return measures
+
+    def _half_ratio(self, index: int, weights: Any, references: list[ReferenceResult]) -> float | None:
+        """The worst row's median error over the source's. Worst tokens are useless here: honest ones reach 0.7."""
+        arithmetic, ratios = self.emulator.arithmetic(), []
+        for expected in references:
+            if expected.half_errors is None:
+                continue
+            probe = expected.state.probe
+            output = run_layer(
+                self.emulator, weights, index, probe, arithmetic.round(expected.hidden), arithmetic
+            ).output
+            errors = _half_errors(output, expected.hidden, expected.outputs, arithmetic.dtype)
+            if not errors[probe.mask].isfinite().all():
+                return inf
+            # A source layer that adds almost nothing rounds nothing, where ranks round their shares of the residual.
+            wanted = expected.outputs.output
+            least = (arithmetic.round(wanted) - wanted).norm(dim=-1)
+            for found, own, real in zip(errors, torch.maximum(expected.half_errors, least), probe.mask, strict=True):
+                baseline = float(own[real].median())
+                if real.sum() >= min(LEAST_FOR_MEDIAN, self.emulator.options.max_length) and 0 < baseline < inf:
+                    ratios.append(float(found[real].median()) / baseline)
+        return max(ratios, default=None)
+
+    def _head(self) -> None:
+        place, exact = Place(stage="head"), Arithmetic(torch.float32)
+        head, precision, approximation, offsets = StageComparison(place), Divergence(), Divergence(), []
+        chunk = max(1, LOGITS_AT_A_TIME // self.emulator.spec.vocab)
+        with self._loading(place), self.heads() as (source_head, emulated_head):
+            non_layer = self.unrounded.load_non_layer("head")
+            for state in (state for state in self.states if state.end_to_end):
+                probe = state.probe
+                errors, noise = (torch.zeros_like(probe.mask, dtype=torch.float32) for _ in range(2))
+                for tokens in probe.mask.nonzero().split(chunk):
+                    where = tuple(tokens.T)
+                    hidden, positions = state.source[where], probe.positions[where]
+                    source = source_head(hidden)
+                    offsets.append(source.mean(-1).abs() / centred(source).square().mean(-1).sqrt())
+                    if state.artifact is not None:
+                        logits = emulated_head(state.artifact[where])
+                        precision.include(logits, source, positions)
+                        if not logits.isfinite().all():
+                            self.measures.first_non_finite = self.measures.first_non_finite or place
+                    if state.approximated is not None:
+                        approximation.include(
+                            source_head(state.approximated[where], substitution=self.substitution), source, positions
+                        )
+                    if probe.every_layer:
+                        wanted = source_head(hidden, self.rounding, self.substitution)
+                        errors[where] = logit_error(self.unrounded.logits(non_layer, hidden, exact), wanted)
+                        noise[where] = logit_error(
+                            source_head(jittered(hidden), self.rounding, self.substitution), wanted
+                        )
+                head.include(probe, errors, noise)
+            self.measures.head = head
+            self.measures.logit_offset = float(torch.cat(offsets).median())
+            self.measures.precision = None if self.measures.unloadable else precision.precision()
+            self.measures.approximation = approximation.precision() if self.substitution else None
+
+    def _note_non_finite(self, place: Place) -> None:
+        if any(s.artifact is not None and not s.artifact[s.probe.mask].isfinite().all() for s in self.states):
+            self.measures.first_non_finite = self.measures.first_non_finite or place
+
+
+def _half_errors(output: Tensor, hidden: Tensor, outputs: LayerOutputs, dtype: torch.dtype) -> Tensor:
+    """For each token, the length of the error in what the layer adds."""
+    added = output - hidden.to(dtype).float()
+    return (added - (outputs.output - hidden)).norm(dim=-1).nan_to_num(nan=inf, posinf=inf)

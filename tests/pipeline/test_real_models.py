@@ -1,0 +1,28 @@
+"""Real weights, whose outliers and huge attention scores no random model has."""
+
+from pathlib import Path
+
+import pytest
+from transformers import pipeline
+
+from llmconv.pipeline.completion import complete
+from tests.converting import codes, messages
+
+pytestmark = pytest.mark.hub
+
+
+@pytest.mark.parametrize(("target", "degree"), [("neuron", 4), ("deepspeed", 2)])
+def test_distilgpt2_passes_and_continues_a_prompt_as_transformers_does(target, degree, convert):
+    report = convert("distilbert/distilgpt2", target, degree, "f16", 64)
+    assert report.verdict == "pass"
+    text, _ = complete(Path(report.artifact), "The capital of France is", 6, "emulator", None)
+    generate = pipeline("text-generation", "distilbert/distilgpt2", device="cpu")
+    assert text == generate("The capital of France is", max_new_tokens=6, do_sample=False)[0]["generated_text"]
+
+
+def test_pythia_fails_as_it_is_and_passes_when_repaired(convert):
+    report = convert("EleutherAI/pythia-160m", "deepspeed", 2, "f16", 64, repair=False)
+    assert (report.verdict, report.artifact, report.first_fault.stage) == ("fail", None, "attention")
+    assert "scores-below-mask" in codes(report) and "attention scores reach" in messages(report)
+    report = convert("EleutherAI/pythia-160m", "deepspeed", 2, "f16", 64)
+    assert report.verdict == "pass" and report.precision.mean_kl < 1e-3

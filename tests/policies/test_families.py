@@ -1,0 +1,129 @@
+"""Every family, target, degree and dtype, against transformers itself."""
+
+import pytest
+import torch
+
+import llmconv
+from llmconv.emulation.attention import positions_of
+from llmconv.policies import MODEL_TYPES
+from llmconv.policies.binding import open_source
+from llmconv.reference import model as reference
+from tests import tiny
+from tests.converting import codes, distance, engine_of, messages, random_rows, rows_alone, teacher_forced
+
+# A few times transformers' own error at each dtype. DeepSpeed's f32 products keep only ten bits.
+TOLERANCE = {"f32": 2e-5, "f16": 5e-3, "bf16": 4e-2}
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA3["original_max_position_embeddings"] = 32
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 40}
+LINEAR = {"rope_type": "linear", "factor": 3.0}
+
+# Each setting that changes a family's function: served on these targets, and refused on the other.
+SETTINGS = [
+    ("gpt2", {"scale_attn_weights": False}, "both"),
+    ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "reorder_and_upcast_attn": True}, "both"),
+    ("gpt2", {"n_inner": 96, "tie_word_embeddings": False}, "both"),
+    ("gpt2", {"activation_function": "gelu", "layer_norm_epsilon": 1e-6}, "both"),
+    ("gpt2", {"activation_function": "gelu_pytorch_tanh"}, "both"),
+    ("gpt2", {"activation_function": "relu"}, "deepspeed"),
+    ("gpt2", {"activation_function": "quick_gelu"}, "neither"),
+    ("gpt2", {"add_cross_attention": True}, "neither"),
+    ("gpt2", {"hidden_size": 48, "num_attention_heads": 3}, "neuron"),
+    ("gpt_neo", {"hidden_size": 96, "num_attention_heads": 4}, "both"),
+    ("gptj", {"n_inner": 384, "rotary_dim": 8}, "both"),
+    ("gptj", {"tie_word_embeddings": True, "activation_function": "gelu_fast"}, "both"),
+    ("gptj", {"activation_function": "relu"}, "neither"),
+    ("gptj", {"rotary_dim": 16}, "neither"),
+    ("gpt_neox", {"use_parallel_residual": False}, "deepspeed"),
+    ("gpt_neox", {"attention_bias": False, "rotary_emb_base": 500.0, "rotary_pct": 1.0}, "both"),
+    ("gpt_neox", {"rope_scaling": LINEAR}, "deepspeed"),
+    ("gpt_neox", {"hidden_act": "gelu", "tie_word_embeddings": True}, "both"),
+    ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 32}, "deepspeed"),
+    ("opt", {"_remove_final_layer_norm": True}, "deepspeed"),
+    ("opt", {"enable_bias": False, "layer_norm_elementwise_affine": False}, "both"),
+    ("opt", {"activation_function": "gelu"}, "both"),
+    ("opt", {"activation_function": "silu"}, "neuron"),
+    ("bloom", {"hidden_size": 48, "num_attention_heads": 6, "layer_norm_epsilon": 1e-6}, "both"),
+    ("bloom", {"apply_residual_connection_post_layernorm": True}, "neither"),
+    ("bloom", {"slow_but_exact": True, "pretraining_tp": 2}, "neither"),
+    ("llama", {"num_key_value_heads": 1, "tie_word_embeddings": True, "rope_theta": 5e5}, "both"),
+    ("llama", {"rope_scaling": LLAMA3}, "both"),
+    ("llama", {"rope_scaling": LINEAR}, "both"),
+    ("llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "both"),
+    ("llama", {"rope_scaling": YARN}, "deepspeed"),
+    ("llama", {"rotary_percentage": 0.5, "position_interpolation_factor": 2}, "both"),
+    ("llama", {"attention_bias": True}, "deepspeed"),
+    ("llama", {"mlp_bias": True}, "neither"),
+    ("llama", {"hidden_act": "gelu"}, "neither"),
+    ("llama", {"head_dim": 16}, "neither"),
+    ("llama", {"intermediate_size": 100}, "neuron"),
+    ("mistral", {"sliding_window": None, "rope_scaling": LINEAR}, "both"),
+    ("mistral", {"rope_scaling": LLAMA3}, "deepspeed"),
+    ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}, "deepspeed"),
+    ("qwen2", {"rope_scaling": YARN}, "deepspeed"),
+    ("mixtral", {"num_experts_per_tok": 1, "sliding_window": 9, "output_router_logits": True}, "neuron"),
+]
+
+
+def assert_matches_transformers(source, report, tolerance):
+    length = min(60, report.options.max_length)
+    padded = report.options.target == "deepspeed" or report.options.batch_size > 1
+    ids, mask = random_rows(length, (0, 3 * padded), seed=1)
+    logits = teacher_forced(engine_of(report), ids, mask, length - 6)
+    expected = rows_alone(source, ids, mask)
+    if report.source.model_type == "mixtral":  # rounding sends a few tokens to another expert
+        mask = mask * ((logits - expected).norm(dim=-1) <= (logits - expected).norm(dim=-1).quantile(0.8))
+    assert distance(logits, expected, mask) < tolerance
+
+
+def test_every_family_has_a_tiny_model():
+    assert set(tiny.FAMILIES) == set(MODEL_TYPES)
+
+
+@pytest.mark.parametrize("dtype", ["f32", "f16", "bf16"])
+@pytest.mark.parametrize("degree", [1, 2, 8])
+@pytest.mark.parametrize(("target", "family"), tiny.PAIRS)
+def test_conversion_passes_and_matches_transformers(target, family, degree, dtype, tiny_source, convert):
+    source = tiny_source(family)
+    extra = {"batch_size": 2} if target == "neuron" else {}
+    report = convert(source, target, degree, dtype, length=tiny.length(target, family), **extra)
+    assert report.verdict == "pass" or (dtype == "bf16" and codes(report, "warning") == {"precision-low"}), messages(
+        report
+    )
+    assert_matches_transformers(source, report, TOLERANCE["f16" if (target, dtype) == ("deepspeed", "f32") else dtype])
+
+
+@pytest.mark.parametrize("target", ["neuron", "deepspeed"])
+@pytest.mark.parametrize(("family", "settings", "served"), SETTINGS, ids=[f"{f}-{'-'.join(s)}" for f, s, _ in SETTINGS])
+def test_a_setting_is_served_or_refused(family, settings, served, target, tiny_source, convert, tmp_path):
+    source = tiny_source(family, **settings)
+    if served not in (target, "both"):
+        with pytest.raises(llmconv.UnsupportedError):
+            convert(source, target, 2, "f16")
+        assert not list(tmp_path.iterdir())
+        return
+    report = convert(source, target, 2, "f16", length=tiny.length(target, family))
+    assert report.verdict == "pass", messages(report)
+    assert_matches_transformers(source, report, TOLERANCE["f16"] * (4 if "scale_attn_weights" in settings else 1))
+
+
+@pytest.mark.parametrize("chunk", [512, 16])
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [(family, {}) for family in tiny.FAMILIES] + [entry[:2] for entry in SETTINGS if entry[2] == "deepspeed"],
+)
+def test_streamed_reference_equals_from_pretrained(family, settings, chunk, tiny_source, monkeypatch):
+    monkeypatch.setattr(reference, "CHUNK", chunk)
+    source = tiny_source(family, **settings)
+    ids, mask = random_rows(60, (0, 7))
+    streamed = reference.Reference(open_source(source).checkpoint, torch.device("cpu"))
+    with torch.no_grad():
+        with streamed.embedding() as embed:
+            hidden = embed(ids, positions_of(mask))
+        for index in range(2):
+            with streamed.loaded(index):
+                hidden = streamed.layer(index, hidden, mask.bool()).output
+        with streamed.head() as head:
+            logits = head(hidden[mask.bool()])
+    assert all(weight.is_meta for weight in streamed.layers.parameters())
+    torch.testing.assert_close(logits, rows_alone(source, ids, mask)[mask.bool()], rtol=0, atol=3e-5)

@@ -1,0 +1,73 @@
+"""Switches off one of the loader's corrections, inside a rank, so that a test can see the kernels' own fault."""
+
+from llmconv.targets.deepspeed import bounds, layers, runtime
+from llmconv.targets.deepspeed.engine import KernelEngine
+
+
+def workspace_for_each_prompt():
+    allocate = KernelEngine._allocate
+
+    def once(engine, rows, prompt):
+        engine._length = engine.options.max_length
+        allocate(engine, rows, engine._length)
+        KernelEngine._allocate = lambda *_: None
+
+    KernelEngine._allocate = once
+
+
+def _with_masks(change):
+    build = KernelEngine._mask
+    KernelEngine._mask = lambda *arguments: None if (mask := build(*arguments)) is None else change(mask, arguments[2])
+
+
+def contiguous_mask():
+    _with_masks(lambda mask, new: mask.expand(-1, -1, new, -1))
+
+
+def mask_dtype():
+    _with_masks(lambda mask, new: mask.float())
+
+
+def window_by_mask():
+    build_mask, build_config = KernelEngine._mask, layers._config
+    built = []
+
+    def config(spec, *arguments):
+        built.append(build_config(spec, *arguments))
+        window = spec.windows[len(built) - 1]
+        built[-1].local_attention, built[-1].window_size = bool(window), window or 1
+        return built[-1]
+
+    KernelEngine._mask = lambda engine, mask, new, window: build_mask(engine, mask, new, None)
+    layers._config = config
+
+
+def room_before_the_cache():
+    bounds.workspace_tokens = lambda spec, degree, prompt, length: length
+
+
+def forgetting():
+    forget = KernelEngine._forget
+
+    def once(engine):
+        forget(engine)
+        KernelEngine._forget = lambda engine: None
+
+    KernelEngine._forget = once
+
+
+def residual_once():
+    layers._residual_once = lambda stock, degree: stock
+
+
+def rotary_outside():
+    bounds.rotary_in_kernel = lambda spec, options: True
+
+
+def copied_context():
+    bounds.context_is_overwritten = lambda degree: False
+
+
+def observe_without(guard, *arguments):
+    guard()
+    return runtime.observe_on_rank(*arguments)

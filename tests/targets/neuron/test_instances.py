@@ -1,0 +1,68 @@
+from dataclasses import replace
+
+import pytest
+
+from llmconv.errors import InputError, UnsupportedError
+from llmconv.targets.neuron.instances import GIB, choose_degree, core_bytes
+from tests.targets.neuron.specs import LLAMA_7B, LLAMA_70B
+
+
+def choose(name, spec, degree=None, dtype="f16", batch_size=1, computable=lambda degree: True):
+    return choose_degree(name, spec, dtype, 2048, batch_size, degree, computable)
+
+
+def test_memory_is_the_matrices_and_the_cache():
+    # Llama 2 7B has 6,738,415,616 parameters, and its cache takes 512 KiB a token in f16.
+    matrices = 6_738_415_616 - 32000 * 4096 - 65 * 4096
+    assert core_bytes(LLAMA_7B, "f16", 2048, 1, 1) == 2 * matrices + GIB
+    assert core_bytes(LLAMA_7B, "f16", 2048, 4, 8) == (2 * matrices + 4 * GIB) // 8
+
+
+@pytest.mark.parametrize(("degree", "heads"), [(2, 4), (8, 1), (32, 1), (12, 6)])
+def test_kv_heads_are_copied_where_the_degree_does_not_divide_them(degree, heads):
+    one, two = (core_bytes(LLAMA_70B, "f16", length, 1, degree) for length in (1, 2))
+    assert two - one == heads * 80 * 2 * 128 * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "spec", "expected"),
+    [
+        ("inf2.xlarge", LLAMA_7B, 2),
+        ("inf2.24xlarge", LLAMA_7B, 8),
+        ("inf2.48xlarge", LLAMA_7B, 8),  # 24 would pad the heads
+        ("inf2.48xlarge", LLAMA_70B, 24),  # nothing less has the memory
+        ("trn1.32xlarge", LLAMA_70B, 32),
+    ],
+)
+def test_picks_a_degree(name, spec, expected):
+    assert choose(name, spec) == expected
+
+
+def test_picks_only_what_the_library_can_compute():
+    assert choose("inf2.24xlarge", LLAMA_7B, computable=lambda degree: degree < 8) == 4
+
+
+def test_the_disputed_degree_is_accepted_but_not_picked():
+    spec = replace(LLAMA_7B, heads=24, kv_heads=24)
+    assert (choose("inf2.24xlarge", spec), choose("inf2.24xlarge", spec, 12)) == (8, 12)
+
+
+@pytest.mark.parametrize(
+    ("name", "spec", "settings", "words"),
+    [
+        ("inf2.xlarge", LLAMA_7B, {"degree": 8}, "not among its degrees, 1, 2. Use --tp 1 or 2"),
+        ("trn1.32xlarge", LLAMA_7B, {"degree": 4}, "Use --tp 1 or 2 or 8 or 32"),
+        ("inf2.xlarge", LLAMA_7B, {"degree": 1, "dtype": "f32"}, r"26\.6 GiB of each core.*Use --tp 2\."),
+        ("inf2.24xlarge", LLAMA_70B, {}, r"at --tp 8.*It fits inf2.48xlarge \(--tp 24\)"),
+        ("inf2.xlarge", LLAMA_7B, {"batch_size": 1000}, "fits no instance.*--batch-size"),
+        ("inf2.xlarge", LLAMA_7B, {"computable": lambda degree: degree == 8}, "cannot compute.*inf2.24xlarge"),
+    ],
+)
+def test_a_misfit_says_what_would_fit(name, spec, settings, words):
+    with pytest.raises(UnsupportedError, match=words):
+        choose(name, spec, **settings)
+
+
+def test_an_unknown_instance():
+    with pytest.raises(InputError, match=r"'p4d\.24xlarge' is not.*inf2\.xlarge"):
+        choose("p4d.24xlarge", LLAMA_7B)

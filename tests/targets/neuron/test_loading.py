@@ -1,0 +1,48 @@
+import ast
+
+import pytest
+
+from llmconv.targets.neuron.classes import CLASSES
+from llmconv.targets.neuron.loading import recipe_for
+from tests.targets.neuron.specs import SMALL, options, windowed
+
+
+@pytest.mark.parametrize(
+    ("family", "window", "length", "buckets", "estimate"),
+    [
+        ("llama", None, 600, [64, 128, 256, 300], None),
+        ("llama", None, 129, [64], [64]),
+        ("llama", None, 3, [], 0),
+        ("gpt2", None, 600, [600], None),
+        ("gpt_neox", None, 600, [], None),
+        ("mistral", 100, 600, [64, 100], [64, 100]),
+        ("mistral", 300, 600, [64, 128, 256, 300], None),
+    ],
+)
+def test_prompt_buckets(family, window, length, buckets, estimate):
+    recipe = recipe_for(CLASSES[family], windowed(window), options(max_length=length))
+    assert (recipe.prompt_buckets, recipe.arguments.get("context_length_estimate")) == (buckets, estimate)
+
+
+@pytest.mark.parametrize(
+    ("family", "rows", "honoured"),
+    [("llama", 1, False), ("llama", 2, True), ("gpt2", 1, False), ("gpt_neox", 1, True), ("gptj", 2, False)],
+)
+def test_left_padding_is_honoured_or_a_stated_limit(family, rows, honoured):
+    recipe = recipe_for(CLASSES[family], SMALL, options(batch_size=rows))
+    assert recipe.left_padding == honoured
+    assert any("Do not left-pad" in limit for limit in recipe.limits()) != honoured
+
+
+@pytest.mark.parametrize(("family", "marker"), [("llama", "model.load("), ("gpt_neox", "NEURON_COMPILE_CACHE_URL")])
+def test_only_a_compiled_artifacts_lines_use_compiled_graphs(family, marker):
+    for compiled in (False, True):
+        lines = recipe_for(CLASSES[family], SMALL, options(compile=compiled)).lines("folder")
+        assert (marker in lines) == compiled
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt_neox"])
+def test_a_folders_name_stays_text(family):
+    folder = "it's\n\"odd\" \\ {name}')#"
+    tree = ast.parse(recipe_for(CLASSES[family], SMALL, options(compile=True)).lines(folder))
+    assert {folder, f"{folder}/compiled"} <= {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)}

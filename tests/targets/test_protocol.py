@@ -1,0 +1,108 @@
+"""Shared code serves a target that it has never heard of, and gives no target what it has not claimed."""
+
+import ast
+import json
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+from safetensors.torch import load_file, save_file
+
+import llmconv
+from llmconv import targets
+from llmconv.cli import main
+from llmconv.options import TARGET_OPTIONS
+from llmconv.policies import policy_for
+from llmconv.policies.spec import LayerSpec, Spec
+from llmconv.targets.planning import fit_of
+from tests import tiny
+from tests.targets.toy import WEIGHTS, ToyOptions, ToyTarget
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    targets.register(ToyOptions, ToyTarget)
+    yield lambda *arguments: CliRunner().invoke(main, list(map(str, arguments)))
+    TARGET_OPTIONS.pop("toy", None)
+
+
+def test_a_new_target_goes_through_every_command(run, tiny_source, tmp_path):
+    source, folder = tiny_source("llama"), "llama-toy-tp1-f16"
+    assert "--forget" in run("toy", "--help").stdout and "for a toy" in run("--help").stdout
+    result = run("toy", source, "--dtype", "half", "--max-model-len", 48)
+    assert result.stdout.startswith("PASS  llama for a toy"), result.output
+    assert "--tp 1 --dtype f16 --max-tokens 48" in result.stdout and f"Toy('{folder}')" in result.stdout
+    assert run("validate", folder).exit_code == run("publish", folder, "copy").exit_code == 0
+    assert json.loads(run("verify", "copy", "--json").stdout)["options"]["drop"] is False
+    assert json.loads(run("inspect", source, "--json").stdout)["targets"]["toy"]["degrees"] == [1]
+    assert run("validate", folder, "--check", "device").exit_code == 2
+    assert run("toy", source, "--tp", 2).exit_code == 3
+
+    tensors = load_file(tmp_path / folder / WEIGHTS)
+    save_file(tensors | {"1.up.weight": 2 * tensors["1.up.weight"]}, tmp_path / folder / WEIGHTS)
+    assert run("verify", folder).exit_code == 1
+    assert json.loads(run("validate", folder, "--json").stdout)["first_fault"] == {"stage": "mlp", "layer": 1}
+
+
+def test_a_manifest_of_an_unknown_target_asks_for_an_upgrade(run, tiny_source):
+    assert run("toy", tiny_source("llama"), "-o", "out", "--check", "none").exit_code == 0
+    del TARGET_OPTIONS["toy"]
+    replace_it = ("neuron", tiny_source("llama"), "-o", "out", "--force")
+    for arguments in (("verify", "out"), ("validate", "out"), ("publish", "out", "copy"), replace_it):
+        result = run(*arguments)
+        assert result.exit_code == 2 and "'toy'" in result.stderr and "Upgrade llmconv" in result.stderr
+        assert "corrupt" not in result.output
+
+
+def test_a_role_that_is_neither_written_nor_dropped_stops_the_run(run, tiny_source):
+    arguments = "toy", tiny_source("llama"), "--forget", "mlp_norm.weight", "--dry-run"
+    result = run(*arguments)
+    assert result.exit_code == 3 and "model.layers.0.post_attention_layernorm.weight" in result.stderr
+    assert run(*arguments, "--drop").exit_code == 0
+
+
+def test_a_refusal_names_only_the_targets_that_would_take_the_model(run, tiny_source):
+    said = run("toy", tiny_source("gpt_neox", use_parallel_residual=False)).stderr
+    assert "`llmconv deepspeed`" in said and "llmconv neuron" not in said
+    said = run("deepspeed", tiny_source("opt", ffn_dim=100, do_layer_norm_before=False)).stderr
+    assert "llmconv neuron" not in said and "llmconv toy" not in said
+    said = run("neuron", tiny_source("gpt_neo"), "--max-tokens", 161).stderr
+    assert "--n-positions 40 or less." in said  # DeepSpeed stops at 160
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpecWithSoftCap(Spec):
+    soft_cap: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerWithSinks(LayerSpec):
+    sinks: bool = False
+
+
+@pytest.mark.parametrize("name", targets.BUILT_IN)
+def test_a_feature_that_no_target_claims_is_refused_by_each(name):
+    llama, options = policy_for("llama").describe(tiny.config("llama")), TARGET_OPTIONS[name](dtype="f32")
+    spec = SpecWithSoftCap(**{field.name: getattr(llama, field.name) for field in fields(llama)})
+    assert fit_of("llama", spec, options).degrees
+    first, second = spec.per_layer
+    unclaimed = {
+        "soft_cap": replace(spec, soft_cap=30.0),
+        "sinks": replace(spec, per_layer=(first, LayerWithSinks(rotary=second.rotary, sinks=True))),
+        "differ between layers": spec.with_layers(rotary=[first.rotary, None]),
+        "activation mish": replace(spec, activation="mish"),
+    }
+    for words, changed in unclaimed.items():
+        with pytest.raises(llmconv.UnsupportedError, match=words):
+            fit_of("llama", changed, options)
+
+
+def test_no_shared_code_holds_a_targets_name():
+    package = Path(llmconv.__file__).parent
+    wrappers = package / "pipeline/api.py"
+    for path in package.rglob("*.py"):
+        if not path.is_relative_to(package / "targets") and path != wrappers:
+            constants = [node.value for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Constant)]
+            assert not set(constants) & set(targets.BUILT_IN), path
