@@ -101,7 +101,7 @@ def agreement(engine, model, run, emulated, observed):
     """The check's own figure. It is called directly, as the pipeline stops short of it once precision has failed."""
     source = model(run.ids, attention_mask=run.mask, position_ids=positions_of(run.mask)).logits
     probe = Probe("drawn", run.ids, run.mask.bool(), run.prompt_length)
-    state = SimpleNamespace(probe=probe, source=source, artifact=emulated)
+    state = SimpleNamespace(probe=probe, source=source, artifact=emulated, ties=None)
     comparison = SimpleNamespace(emulator=engine.emulator, states=[state], heads=lambda: nullcontext([torch.clone] * 2))
     figure = check_agreement(comparison, "graph", [run], observed)[0].agreement
     return float("inf") if figure is None else figure

@@ -52,7 +52,8 @@ class HalfMode(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in _STORED or func in _ATTENTION:
             result = func(*map(prepared, args), **{name: prepared(value) for name, value in kwargs.items()})
-            return result.to(self.dtype) if func in _STORED else result
+            by_weights = func in _STORED or args[-1].dim() == 2  # some families write a linear layer as `x @ w.T`
+            return result.to(self.dtype) if by_weights else result
         if func is F.softmax and self.half_scores:
             args = (prepared(args[0]), *args[1:])
         return func(*args, **kwargs)

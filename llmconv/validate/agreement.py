@@ -14,6 +14,7 @@ from llmconv.options import Level
 from llmconv.release.wording import figure
 from llmconv.report import Finding, RuntimeRun
 from llmconv.targets.runtime import Observed, Run
+from llmconv.validate import routing
 from llmconv.validate.distances import Divergence, finite, logit_error
 from llmconv.validate.judgement import finding, judge_precision
 from llmconv.validate.layerwise import LayerwiseComparison
@@ -46,6 +47,7 @@ class _Row:
     distance: Tensor  # for each slot, of the runtime from the emulator
     noise: Tensor
     drift: Tensor  # of the runtime's second run from its first
+    ties: Tensor  # whether two experts nearly tied for the slot's token
 
     def bands(self) -> Iterator[Tensor]:
         """Indices of the slots. Decoding starts a band of its own, and a short one joins its neighbour."""
@@ -62,15 +64,13 @@ def check_agreement(
     rows, divergence = _compare(comparison, runs, observed)
     noise = torch.cat([row.noise for row in rows])
     typical = max(float(noise.median()), LEAST_NOISE)
-    # Where two experts nearly tie, rounding picks either, and that token then differs honestly.
-    token_limit = (
-        float("inf") if comparison.emulator.spec.experts else TOKEN_MULTIPLE * max(float(noise.max()), typical)
-    )
+    token_limit = TOKEN_MULTIPLE * max(float(noise.max()), typical)
     ratios = []
     for row in rows:
+        excused = routing.excused(row.ties, row.distance > token_limit) & row.distance.isfinite()
         for band in row.bands():
             limit = BAND_MULTIPLE * max(float(row.noise[band].median()), typical)
-            worst = float(row.distance[band].max())
+            worst = float(row.distance.masked_fill(excused, 0)[band].max())
             ratio = (
                 max(float(row.distance[band].median()) / limit, worst / token_limit)
                 if finite(worst) is not None
@@ -112,10 +112,11 @@ def _compare(comparison: LayerwiseComparison, runs: list[Run], observed: Observe
                 slots = wanted[real]
                 source, emulated = source_head(state.source[own, slots]), emulated_head(state.artifact[own, slots])
                 noise = logit_error(emulated, source)
+                ties = torch.zeros_like(slots).bool() if state.ties is None else state.ties[own, slots]
                 for row in range(own, len(run.ids), len(probe.ids)):
                     found, again = (values[row].to(device)[real] for values in (logits, repeated))
                     divergence.include(found, source, probe.positions[own, slots])
                     name = f"row {row} of the probe '{probe.name}'" + ("" if probe.mask[own, 0] else ", left-padded")
                     distance, drift = logit_error(found, emulated, source), logit_error(again, found, source)
-                    rows.append(_Row(name, slots, probe.prompt_length, distance, noise, drift))
+                    rows.append(_Row(name, slots, probe.prompt_length, distance, noise, drift, ties))
     return rows, divergence

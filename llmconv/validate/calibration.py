@@ -6,7 +6,7 @@ from llmconv import progress
 from llmconv.convert.repairs import Repairs, non_rotary_channels
 from llmconv.emulation.arithmetic import Arithmetic
 from llmconv.emulation.traits import CENTRE_HEAD, CENTRE_KEYS
-from llmconv.reference.model import Reference
+from llmconv.reference.proof import open_reference
 from llmconv.report import Report
 from llmconv.targets.planning import open_emulator
 from llmconv.validate.artifact import ArtifactUnderTest
@@ -40,7 +40,7 @@ def next_repairs(tested: ArtifactUnderTest, report: Report, measures: Measures |
 def key_means(tested: ArtifactUnderTest) -> list[list[float]]:
     """Each layer's mean key on the source's own hidden states. Always on the CPU, so that a GPU changes no bit."""
     checkpoint, options, cpu = tested.source.checkpoint, tested.plan.options, torch.device("cpu")
-    emulator, reference = open_emulator(tested.folder, options), Reference(checkpoint, cpu)
+    emulator, reference = open_emulator(tested.folder, options), open_reference(checkpoint, cpu)
     probe = calibration_probe(Texts(checkpoint.tokenizer(), emulator.spec.vocab), options.max_length)
     with reference.embedding() as embed:
         hidden = embed(probe.ids, probe.positions)

@@ -27,6 +27,7 @@ def judge(measures: Measures, emulator: Emulator, substitution: Substitution) ->
     findings = [
         *_few(list(_logic(measures, emulator)), "stages fail the logic check"),
         *_few(list(_half_arithmetic(measures, emulator)), "layers fail in half precision"),
+        *_half_not_measured(measures, emulator.options),
         *_headroom(measures, emulator),
         *_approximation(measures, substitution),
     ]
@@ -129,6 +130,17 @@ def _half_arithmetic(measures: Measures, emulator: Emulator) -> Iterator[Finding
             yield finding(
                 "half-error", "error", "half-arithmetic", message, (layer.attention if large else layer.mlp).place
             )
+
+
+def _half_not_measured(measures: Measures, options: Options) -> Iterator[Finding]:
+    layers = [index for index, layer in measures.layers.items() if layer.half_ratio is None]
+    if layers and options.dtype != "f32":
+        more = f" and {len(layers) - 1} more" if layers[1:] else ""
+        message = (
+            f"Half arithmetic could not be checked in layer {layers[0]}{more}: in {options.dtype}, the source's own "
+            f"layer gives no finite result to compare with. {_way_out(options, True)}"
+        )
+        yield finding("half-not-measured", "warning", "half-arithmetic", message, Place(stage="mlp", layer=layers[0]))
 
 
 def _headroom(measures: Measures, emulator: Emulator) -> Iterator[Finding]:

@@ -22,6 +22,7 @@ from llmconv.reference.modes import HalfMode, ScoreJitter, jittered
 from llmconv.reference.outputs import LayerOutputs
 from llmconv.reference.rounding import Rounding, Substitution
 from llmconv.report import Place
+from llmconv.validate import routing
 from llmconv.validate.distances import Divergence, centred, logit_error, relative_error
 from llmconv.validate.logic import StageComparison
 from llmconv.validate.measures import LayerMeasures, Measures
@@ -31,7 +32,6 @@ TOKENS_AT_A_TIME = 1024
 LOGITS_AT_A_TIME = 2**24
 LEAST_FOR_MEDIAN = 12  # tokens in a row
 LEAST_UPDATE = 2**-6  # of a layer's output; a smaller update's error is all in the rounding of the residual
-ROUTING_TIE = 1e-4  # between two experts' logits: f32 noise may pick either, so such a token's MLP is not judged
 
 
 @dataclass
@@ -43,6 +43,7 @@ class ProbeState:
     source: Tensor
     approximated: Tensor | None
     artifact: Tensor | None  # the emulator's own, at the real dtype; None once a stage could not be loaded
+    ties: Tensor | None = None  # with experts, the tokens for which two of them nearly tied in some layer so far
 
 
 @dataclass
@@ -55,7 +56,8 @@ class ReferenceResult:
     attention_noise: Tensor
     mlp_noise: Tensor
     mlp_size: Tensor  # what the MLP's errors are relative to
-    half_errors: Tensor | None
+    half: LayerOutputs | None  # the source layer's own result at the artifact's dtype
+    routing_margin: Tensor | None = None  # the emulator's, in f32
 
 
 def run_layer(
@@ -180,15 +182,33 @@ class LayerwiseComparison:
                 del weights
                 weights = self.emulator.load_layer(index)
             measures.half_ratio = self._half_ratio(index, weights, references)
-            for state in passing:
-                if state.artifact is not None:
-                    emulated = run_layer(
-                        self.emulator, weights, index, state.probe, state.artifact, self.emulator.arithmetic()
-                    )
-                    state.artifact = emulated.output
-                    if not emulated.attention[state.probe.mask].isfinite().all():
-                        self.measures.first_non_finite = self.measures.first_non_finite or measures.attention.place
+            self._advance_artifact(index, weights, passing, references)
         self._note_non_finite(Place(stage="mlp", layer=index))
+
+    def _advance_artifact(
+        self, index: int, weights: Any, passing: list[ProbeState], references: list[ReferenceResult]
+    ) -> None:
+        """Takes the emulator's own hidden states through the layer, at the real dtype."""
+        arithmetic, margins = self.emulator.arithmetic(), {}
+        for state in passing:
+            if state.artifact is not None:
+                emulated = run_layer(self.emulator, weights, index, state.probe, state.artifact, arithmetic)
+                state.artifact = emulated.output
+                if emulated.routing_margin is not None:
+                    margins[state.probe] = emulated.routing_margin
+                if not emulated.attention[state.probe.mask].isfinite().all():
+                    place = Place(stage="attention", layer=index)
+                    self.measures.first_non_finite = self.measures.first_non_finite or place
+        moved = [
+            (margins[probe] - expected.routing_margin)[probe.mask].abs().nan_to_num(0, 0)
+            for expected in references
+            if (probe := expected.state.probe) in margins and expected.routing_margin is not None
+        ]
+        drift = float(torch.cat(moved).median()) if moved else 0.0
+        for state in passing:
+            if state.probe in margins:
+                ties = routing.tied(margins[state.probe], arithmetic.dtype, drift)
+                state.ties = ties if state.ties is None else state.ties | ties
 
     def _reference_result(self, index: int, state: ProbeState, outputs: LayerOutputs | None) -> ReferenceResult:
         def run(hidden: Tensor, **changes: Any) -> LayerOutputs:
@@ -198,17 +218,19 @@ class LayerwiseComparison:
         outputs = outputs or run(hidden)
         moved_input, moved_attention = jittered(hidden), jittered(outputs.attention)
         moved = run(moved_input, mode=ScoreJitter(), attention=moved_attention)
-        update = outputs.output - hidden - outputs.attention
-        size = torch.maximum(update.norm(dim=-1), LEAST_UPDATE * outputs.output.norm(dim=-1))[..., None]
-        mlp_noise = relative_error(moved.output - moved_input - moved_attention, update, size)
+        assert outputs.mlp is not None
+        size = torch.maximum(outputs.mlp.norm(dim=-1), LEAST_UPDATE * outputs.output.norm(dim=-1))[..., None]
+        # The MLP is judged by the layer's output, so its noise is all that moves there but the jitter itself.
+        unmoved = outputs.output - hidden - outputs.attention
+        mlp_noise = relative_error(moved.output - moved_input - moved_attention, unmoved, size)
 
-        half_errors, dtype = None, self.emulator.arithmetic().dtype
+        half, dtype = None, self.emulator.arithmetic().dtype
         for half_scores in dict.fromkeys([self.emulator.traits.half_scores, False]) if dtype != torch.float32 else ():
-            half_errors = _half_errors(run(hidden, mode=HalfMode(dtype, half_scores)).output, hidden, outputs, dtype)
-            if half_errors[state.probe.mask].isfinite().all():
+            half = run(hidden, mode=HalfMode(dtype, half_scores))
+            if half.output[state.probe.mask].isfinite().all():
                 break
         attention_noise = relative_error(moved.attention, outputs.attention)
-        return ReferenceResult(state, hidden, outputs, attention_noise, mlp_noise, size, half_errors)
+        return ReferenceResult(state, hidden, outputs, attention_noise, mlp_noise, size, half)
 
     def _logic(self, index: int, weights: Any, references: list[ReferenceResult]) -> LayerMeasures:
         stages = (
@@ -225,7 +247,8 @@ class LayerwiseComparison:
             measures.attention.include(
                 probe, relative_error(emulated.attention, outputs.attention), expected.attention_noise
             )
-            decided = None if emulated.routing_margin is None else ~(emulated.routing_margin < ROUTING_TIE)
+            margin = expected.routing_margin = emulated.routing_margin
+            decided = None if margin is None else ~routing.tied(margin, torch.float32)
             errors = relative_error(emulated.output, outputs.output, expected.mlp_size)
             measures.mlp.include(probe, errors, expected.mlp_noise, decided)
             found, wanted = (
@@ -237,25 +260,26 @@ class LayerwiseComparison:
         return measures
 
     def _half_ratio(self, index: int, weights: Any, references: list[ReferenceResult]) -> float | None:
-        """The worst row's median error over the source's. Worst tokens are useless here: honest ones reach 0.7."""
+        """The worst row's median error over the source's, or None if no row could be compared.
+
+        Worst tokens are useless here: honest ones reach 0.7.
+        """
         arithmetic, ratios = self.emulator.arithmetic(), []
         for expected in references:
-            if expected.half_errors is None:
+            if expected.half is None:
                 continue
             probe = expected.state.probe
-            output = run_layer(
-                self.emulator, weights, index, probe, arithmetic.round(expected.hidden), arithmetic
-            ).output
-            errors = _half_errors(output, expected.hidden, expected.outputs, arithmetic.dtype)
-            if not errors[probe.mask].isfinite().all():
+            emulated = run_layer(self.emulator, weights, index, probe, arithmetic.round(expected.hidden), arithmetic)
+            if not emulated.output[probe.mask].isfinite().all():
                 return inf
+            errors, own_errors = (_half_errors(each, expected, arithmetic.dtype) for each in (emulated, expected.half))
             # A source layer that adds almost nothing rounds nothing, where ranks round their shares of the residual.
             wanted = expected.outputs.output
             least = (arithmetic.round(wanted) - wanted).norm(dim=-1)
-            for found, own, real in zip(errors, torch.maximum(expected.half_errors, least), probe.mask, strict=True):
+            for found, own, real in zip(errors, torch.maximum(own_errors, least), probe.mask, strict=True):
                 baseline = float(own[real].median())
-                if real.sum() >= min(LEAST_FOR_MEDIAN, self.emulator.options.max_length) and 0 < baseline < inf:
-                    ratios.append(float(found[real].median()) / baseline)
+                if real.sum() >= min(LEAST_FOR_MEDIAN, self.emulator.options.max_length) and baseline < inf:
+                    ratios.append(float(found[real].median()) / max(baseline, 1e-30))
         return max(ratios, default=None)
 
     def _head(self) -> None:
@@ -298,7 +322,11 @@ class LayerwiseComparison:
             self.measures.first_non_finite = self.measures.first_non_finite or place
 
 
-def _half_errors(output: Tensor, hidden: Tensor, outputs: LayerOutputs, dtype: torch.dtype) -> Tensor:
-    """For each token, the length of the error in what the layer adds."""
-    added = output - hidden.to(dtype).float()
-    return (added - (outputs.output - hidden)).norm(dim=-1).nan_to_num(nan=inf, posinf=inf)
+def _half_errors(half: LayerOutputs, expected: ReferenceResult, dtype: torch.dtype) -> Tensor:
+    """For each token, the length of the error in what the layer adds. Where experts tie, only attention counts."""
+    hidden, outputs = expected.hidden, expected.outputs
+    errors = ((half.output - hidden.to(dtype).float()) - (outputs.output - hidden)).norm(dim=-1)
+    if expected.routing_margin is not None:
+        ties = routing.tied(expected.routing_margin, dtype)
+        errors = torch.where(ties, (half.attention - outputs.attention).norm(dim=-1), errors)
+    return errors.nan_to_num(nan=inf, posinf=inf)

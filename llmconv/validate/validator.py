@@ -10,7 +10,7 @@ from llmconv import progress
 from llmconv.emulation.emulator import Emulator
 from llmconv.errors import ArtifactError, MachineError
 from llmconv.options import Level
-from llmconv.reference.model import Reference
+from llmconv.reference.proof import open_reference
 from llmconv.report import Finding, Place, Report
 from llmconv.targets.planning import open_emulator
 from llmconv.targets.runtime import RealRuntime, Run
@@ -69,7 +69,7 @@ def _check(tested: ArtifactUnderTest, check_options: CheckOptions, report: Repor
     overrides = tested.unrounded(right, rounding)
     substitution = allowed_substitution(wanted, emulator)
     comparison = LayerwiseComparison(
-        Reference(tested.source.checkpoint, device),
+        open_reference(tested.source.checkpoint, device),
         emulator,
         type(emulator)(emulator.files.overridden(overrides), device),
         {output.place.layer for output in plan.outputs() if output.name in overrides},

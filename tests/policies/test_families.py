@@ -8,6 +8,7 @@ from llmconv.emulation.attention import positions_of
 from llmconv.policies import MODEL_TYPES
 from llmconv.policies.binding import open_source
 from llmconv.reference import model as reference
+from llmconv.reference.proof import open_reference
 from tests import tiny
 from tests.converting import codes, distance, engine_of, messages, random_rows, rows_alone, teacher_forced
 
@@ -116,7 +117,7 @@ def test_streamed_reference_equals_from_pretrained(family, settings, chunk, tiny
     monkeypatch.setattr(reference, "CHUNK", chunk)
     source = tiny_source(family, **settings)
     ids, mask = random_rows(60, (0, 7))
-    streamed = reference.Reference(open_source(source).checkpoint, torch.device("cpu"))
+    streamed = open_reference(open_source(source).checkpoint, torch.device("cpu"))
     with torch.no_grad():
         with streamed.embedding() as embed:
             hidden = embed(ids, positions_of(mask))

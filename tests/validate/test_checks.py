@@ -1,6 +1,7 @@
 """Each numerical check fails when it should. The faults here are in the runtime or the converter, not in the files."""
 
 import json
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import torch
 import llmconv
 from llmconv.convert import rewrites
 from llmconv.emulation import attention
+from llmconv.reference.modes import HalfMode
 from llmconv.targets import all_targets
 from llmconv.targets.deepspeed import emulator as deepspeed_emulator
 from llmconv.targets.deepspeed.emulator import DeepSpeedEmulator
@@ -262,3 +264,37 @@ def test_auto_passes_over_kernels_that_do_not_build_but_never_over_a_crash(code,
     if code == "kernel-build":
         report = convert(tiny_source("gpt2"), "deepspeed", length=32, check="auto")
         assert (report.evidence, codes(report)) == (["emulator"], {"device-cannot-start"})
+
+
+def mixtral_with_router(folder, factor):
+    def scale(tensors):
+        tensors.update({key: value * factor for key, value in tensors.items() if key.endswith("moe.gate.weight")})
+
+    return edit(tiny.save(folder, "mixtral"), scale)
+
+
+def test_a_router_that_nearly_ties_is_no_fault_of_half_arithmetic(convert, tmp_path):
+    report = convert(mixtral_with_router(tmp_path / "source", 1e-4), "neuron", 2, "f16", 64)
+    assert all(layer.half_ratio < 3 for layer in report.layers) and "half-error" not in codes(report)
+
+
+@pytest.mark.parametrize(("factor", "fails"), [(30, True), (0, False)])
+def test_with_experts_a_single_token_may_differ_only_where_they_tie(factor, fails, runtime, convert, tmp_path):
+    runtime(spoil=nudged(lambda run, rows, slots: slots == 63, 0.02))
+    source = mixtral_with_router(tmp_path / "source", factor)
+    if not fails:  # all experts tie, so they are made alike, or the source itself would be a matter of chance
+        edit(source, lambda t: t.update({k: t[re.sub(r"experts.\d", "experts.0", k)].clone() for k in t}))
+    report = convert(source, "neuron", 2, "f32", 64, check="device")
+    assert ("runtime-disagrees" in codes(report, "error")) == fails, messages(report)
+
+
+def test_half_arithmetic_that_could_not_be_measured_is_no_pass(tiny_source, convert, monkeypatch):
+    rounded = HalfMode.__torch_function__
+
+    def overflowing(self, func, *rest):
+        result = rounded(self, func, *rest)
+        return result * float("inf") if func is torch.addmm else result
+
+    monkeypatch.setattr(HalfMode, "__torch_function__", overflowing)
+    report = convert(tiny_source("gpt2"), "deepspeed", 1, "f16", 32)
+    assert (report.verdict, codes(report, "warning")) == ("warn", {"half-not-measured"})

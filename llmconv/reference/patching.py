@@ -1,0 +1,44 @@
+"""Temporary changes to transformers' modules."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch.nn.functional as F
+from torch import nn
+from transformers.activations import GELUActivation
+
+from llmconv.reference.rounding import Substitution
+
+
+@contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Sets an attribute for the length of the block."""
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+@contextmanager
+def stubbed(modules: Iterable[nn.Module], result: Any) -> Iterator[None]:
+    """Makes each module return `result`, and compute nothing."""
+    with ExitStack() as stack:
+        for module in modules:
+            stack.enter_context(replaced(module, "forward", lambda *args, **kwargs: result))
+        yield
+
+
+@contextmanager
+def substituted(modules: Iterable[nn.Module], substitution: Substitution) -> Iterator[None]:
+    """Makes the modules use the runtime's allowed approximations."""
+    with ExitStack() as stack:
+        for module in modules:
+            if substitution.tanh_gelu and isinstance(module, GELUActivation | nn.GELU):
+                stack.enter_context(replaced(module, "forward", partial(F.gelu, approximate="tanh")))
+            if substitution.eps is not None and isinstance(module, nn.LayerNorm):
+                stack.enter_context(replaced(module, "eps", substitution.eps))
+        yield
