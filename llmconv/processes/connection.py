@@ -47,6 +47,7 @@ class Connection:
 
     def __enter__(self) -> "Connection":
         name = self.worker.name
+        path = os.pathsep.join([str(self.python.parent), *os.get_exec_path()])  # as activating the environment gives
         with contextlib.ExitStack() as stack:
             self.scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=f"llmconv-{name}-")))
             self.log = self.scratch / "worker.log"
@@ -59,7 +60,7 @@ class Connection:
                 self._child = self._supervisor.start(
                     [self.python, MAIN, str(theirs), self.worker.folder],
                     self.log,
-                    {**VARIABLES, "TMPDIR": str(self.scratch), **self.worker.variables},
+                    {**VARIABLES, "TMPDIR": str(self.scratch), "PATH": path, **self.worker.variables},
                     bufsize=0,
                     stdin=subprocess.PIPE,
                     pass_fds=[theirs],

@@ -7,12 +7,11 @@ from pathlib import Path
 
 from llmconv.errors import MachineError
 from llmconv.processes.connection import Connection, Worker
+from llmconv.targets import neuron_sdk
 from llmconv.targets.neuron.instances import CORES_PER_CHIP
 from llmconv.targets.neuron.loading import OLDEST_TRANSFORMERS, TOO_NEW_TRANSFORMERS, transformers_range
 
 WORKER = Worker("neuron", "transformers-neuronx", Path(__file__).with_name("worker"))
-DEVICES = Path("/dev")
-PRODUCT_NAME = Path("/sys/devices/virtual/dmi/id/product_name")  # on EC2, the instance type
 SURVEY_TIMEOUT = 60
 
 _SETUP = "docs/neuron.md has the set-up."
@@ -26,16 +25,12 @@ class Environment:
     python: Path | None
     versions: dict[str, str]  # of the packages that are there
     obstacle: str | None  # why the library cannot run at all
+    compiler_on_path: bool = False
 
     def compiler_obstacle(self) -> str | None:
         """Why graphs cannot be compiled here, or None if they can."""
-        missing = [name for name in ("neuronx-cc", "libneuronxla", "torch-neuronx") if name not in self.versions]
-        if self.obstacle or not missing:
-            return self.obstacle
-        return (
-            f"The Neuron compiler is not complete in {self.python}: install {', '.join(missing)} there, "
-            f"from AWS's Neuron package index. {_SETUP}"
-        )
+        missing = neuron_sdk.compiler_obstacle(self.python, self.versions, self.compiler_on_path)
+        return self.obstacle or (missing and f"{missing} {_SETUP}")
 
     def device_obstacle(self) -> str | None:
         """Why graphs cannot run on Neuron cores here, or None if they can."""
@@ -48,14 +43,7 @@ class Environment:
 
 
 def local_cores() -> int:
-    return CORES_PER_CHIP * len(list(DEVICES.glob("neuron[0-9]*")))
-
-
-def local_instance() -> str:
-    try:
-        return PRODUCT_NAME.read_text().strip()
-    except OSError:
-        return "unknown"
+    return CORES_PER_CHIP * neuron_sdk.local_chips()
 
 
 def survey(python: Path | None) -> Environment:
@@ -68,7 +56,8 @@ def survey(python: Path | None) -> Environment:
             found = worker.ask("survey", SURVEY_TIMEOUT)
     except MachineError as error:
         return Environment(python, {}, error.message)
-    return Environment(python, found["versions"], _library_obstacle(python, found["versions"], found["placeholder"]))
+    obstacle = _library_obstacle(python, found["versions"], found["placeholder"])
+    return Environment(python, found["versions"], obstacle, found["compiler_on_path"])
 
 
 def _library_obstacle(python: Path, versions: dict[str, str], placeholder: bool) -> str | None:

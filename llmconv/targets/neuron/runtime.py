@@ -10,13 +10,14 @@ from pathlib import Path
 import psutil
 
 from llmconv import progress
-from llmconv.errors import LlmconvError, MachineError
+from llmconv.errors import MachineError
 from llmconv.options import Level
 from llmconv.policies.spec import Spec
 from llmconv.processes.connection import Connection
 from llmconv.release.manifest import COMPILED
 from llmconv.serving.backend import CpuBackend
 from llmconv.serving.greedy import greedy
+from llmconv.targets import neuron_sdk
 from llmconv.targets.neuron import environment
 from llmconv.targets.neuron.classes import CLASSES, token_buckets
 from llmconv.targets.neuron.costs import device_seconds, graph_bytes, graph_seconds
@@ -51,7 +52,7 @@ class NeuronLibrary(RealRuntime):
         rows = [
             ("graph", found.obstacle, f"{versions('transformers-neuronx', 'transformers')} in {self.python}"),
             ("compile", found.compiler_obstacle(), versions("neuronx-cc", "torch-neuronx")),
-            ("device", found.device_obstacle(), f"{environment.local_cores()} cores on {environment.local_instance()}"),
+            ("device", found.device_obstacle(), f"{environment.local_cores()} cores on {neuron_sdk.local_instance()}"),
         ]
         return [(what, obstacle is None, obstacle or detail) for what, obstacle, detail in rows]
 
@@ -122,27 +123,20 @@ class NeuronLibrary(RealRuntime):
         recipe, graphs = _recipe(folder, options), folder.absolute() / COMPILED
         count = len(token_buckets(options.max_length)) + len(recipe.prompt_buckets)
         count += recipe.model_class.model_type == "gpt2"  # its prompt graph is one layer, and the head has its own
-        with self._connect() as worker, progress.step(f"Compiling {count} graphs", count) as advance:
-            try:
-                worker.ask(
-                    "compile",
-                    COMPILE_TIMEOUT,
-                    advance,
-                    code=recipe.opening(str(folder.absolute())),
-                    graphs=str(graphs),
-                    saves=saves_graphs(recipe.model_class),
-                )
-                if not any(graphs.rglob("*.neff")):
-                    raise MachineError("compile-failed", "The compiler left no compiled graph.")
-            except LlmconvError as error:
-                parts = [worker.log, *sorted(worker.scratch.rglob("log-neuron-cc.txt"))]
-                log.write_bytes(b"\n".join(part.read_bytes() for part in parts))
-                raise MachineError("compile-failed", f"{error} The compiler's log is {log}.") from error
+        code, saves = recipe.opening(str(folder.absolute())), saves_graphs(recipe.model_class)
+        with (
+            self._connect() as worker,
+            progress.step(f"Compiling {count} graphs", count) as advance,
+            neuron_sdk.keeping_log(worker, log),
+        ):
+            worker.ask("compile", COMPILE_TIMEOUT, advance, code=code, graphs=str(graphs), saves=saves)
+            if not any(graphs.rglob("*.neff")):
+                raise MachineError("compile-failed", "The compiler left no compiled graph.")
 
     def _connect(self) -> AbstractContextManager[Connection]:
         if self.python is None or self._environment.obstacle:
             raise MachineError("neuron-missing", str(self._environment.obstacle))
-        return Connection(self.python, environment.WORKER)
+        return neuron_sdk.connect(self.python, environment.WORKER)
 
     def _device_obstacle(self, options: NeuronOptions) -> str | None:
         if obstacle := self._environment.device_obstacle():
@@ -174,7 +168,7 @@ class NeuronLibrary(RealRuntime):
                 "Install the real one on a Neuron instance, or use --check graph.",
             )
         return {
-            "instance": environment.local_instance(),
+            "instance": neuron_sdk.local_instance(),
             "cores": str(environment.local_cores()),
             "graphs": "the artifact's own" if recipe.compiled else "compiled for this run",
             **self._environment.versions,

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from llmconv.targets.neuron import environment
+from llmconv.targets import neuron_sdk
 
 FAKES = Path(__file__).with_name("fakes")
 
@@ -25,8 +25,8 @@ def chips(tmp_path, monkeypatch):
     devices = tmp_path / "dev"
     devices.mkdir()
     (tmp_path / "product_name").write_text("inf2.24xlarge\n")
-    monkeypatch.setattr(environment, "DEVICES", devices)
-    monkeypatch.setattr(environment, "PRODUCT_NAME", tmp_path / "product_name")
+    monkeypatch.setattr(neuron_sdk, "DEVICES", devices)
+    monkeypatch.setattr(neuron_sdk, "PRODUCT_NAME", tmp_path / "product_name")
     return lambda count: [(devices / f"neuron{number}").touch() for number in range(count)]
 
 
@@ -36,7 +36,10 @@ def fake_sdk(tmp_path, monkeypatch, on_path):
     calls = tmp_path / "compiler-calls"
     calls.touch()
     on_path(FAKES / "sdk")
+    monkeypatch.setenv("PATH", str(FAKES / "sdk/bin"), prepend=os.pathsep)
     monkeypatch.setenv("FAKE_COMPILER_CALLS", str(calls))
+    monkeypatch.setenv("FAKE_DEFAULT_CACHE", str(tmp_path / "shared-cache"))
+    monkeypatch.setenv("USER", os.path.relpath(tmp_path, "/tmp"))  # the compiler works in /tmp/$USER
     for name in ("NEURON_CC_FLAGS", "NEURON_COMPILE_CACHE_URL"):
         monkeypatch.delenv(name, raising=False)
     return lambda: len(calls.read_text().split())

@@ -1,5 +1,7 @@
 """llmconv's side and the real worker together, on an outline of the library."""
 
+import os
+import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -143,11 +145,15 @@ def test_compiling_shows_progress(fake_library, fake_sdk, folder, tmp_path):
 
 def test_a_failed_compilation_keeps_its_log(fake_library, fake_sdk, folder, tmp_path, monkeypatch):
     monkeypatch.setenv("FAKE_COMPILER_FAILS", "1")
+    earlier = tmp_path / "neuroncc_compile_workdir/earlier/log-neuron-cc.txt"
+    earlier.parent.mkdir(parents=True)
+    earlier.write_text("another run's")
     with pytest.raises(MachineError, match=r"Failed compilation.*compile\.log"):
         NeuronLibrary(PYTHON).compile(folder, options(compile=True), tmp_path / "compile.log")
     log = (tmp_path / "compile.log").read_text()
     assert "Compiling with" in log
     assert "the compiler's own account" in log
+    assert "another run's" not in log
 
 
 @pytest.mark.parametrize(("version", "suits"), [("4.42.4", False), ("4.43.0", True)])
@@ -157,3 +163,57 @@ def test_llama3_scaling_needs_a_later_transformers(fake_library, transformers_ve
     obstacle = NeuronLibrary(PYTHON).obstacle("graph", spec, options())
     assert obstacle is None if suits else "transformers>=4.43" in obstacle
     assert NeuronLibrary(PYTHON).obstacle("graph", SMALL, options()) is None
+
+
+@pytest.fixture
+def compiler_off_path(fake_sdk, monkeypatch):
+    """The folder of the compiler's programs, which is no longer on PATH."""
+    programs, _, rest = os.environ["PATH"].partition(os.pathsep)
+    monkeypatch.setenv("PATH", rest)
+    return programs
+
+
+def test_an_environment_that_is_not_activated_compiles(fake_library, compiler_off_path, chips, folder, tmp_path):
+    python = shutil.copytree(compiler_off_path, tmp_path / "bin") / "python"
+    python.write_text(f'#!/bin/sh\nexec "{PYTHON}" "$@"\n')
+    python.chmod(0o755)
+    assert list(faults(python)) == ["device"]
+    NeuronLibrary(python).compile(folder, options(compile=True), tmp_path / "log")
+    assert (folder / "compiled/graph.neff").exists()
+
+
+def test_doctor_misses_the_compilers_program(fake_library, compiler_off_path):
+    assert "nor on PATH" in faults()["compile"]
+
+
+@pytest.mark.parametrize("trouble", ["no compiler", "FAKE_COMPILER_FAILS", "FAKE_DRIVER_ASSERTS"])
+def test_the_sdks_troubles_are_not_the_artifacts(fake_library, fake_sdk, folder, tmp_path, monkeypatch, trouble):
+    if trouble == "no compiler":
+        programs, _, rest = os.environ["PATH"].partition(os.pathsep)
+        (shutil.copytree(programs, tmp_path / "bin") / "neuronx-cc").unlink()
+        monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}{os.pathsep}{rest}")
+    else:
+        monkeypatch.setenv(trouble, "1")
+    with pytest.raises(MachineError, match=r"the compiler failed|driver is too old"):
+        NeuronLibrary(PYTHON).observe("device", folder, options(batch_size=2), [RUN])
+
+
+@pytest.mark.parametrize(
+    ("ending", "variable", "value"),
+    [
+        ("FAKE_COMPILER_IS_KILLED", "NEURON_CC_FLAGS", "-O1"),
+        ("FAKE_COMPILER_FAILS", "NEURON_COMPILE_CACHE_URL", "{}"),
+        ("FAKE_COMPILER_FAILS", "NEURON_CC_FLAGS", "-O1 --cache_dir={} -O2"),
+    ],
+)
+def test_a_compile_that_ends_badly_leaves_nothing_for_the_next(
+    fake_library, fake_sdk, folder, tmp_path, monkeypatch, ending, variable, value
+):
+    monkeypatch.setenv(variable, value.format(tmp_path / "shared-cache"))
+    monkeypatch.setenv(ending, "1")
+    with pytest.raises(MachineError, match="log is"):
+        NeuronLibrary(PYTHON).compile(folder, options(compile=True), tmp_path / "log")
+    monkeypatch.delenv(ending)
+    NeuronLibrary(PYTHON).compile(folder, options(compile=True), tmp_path / "log")
+    assert fake_sdk() == 2
+    assert not (tmp_path / "shared-cache").exists()

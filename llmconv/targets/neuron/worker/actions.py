@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import os
+import traceback
 from typing import Any, Callable
 
 from .faults import Inconclusive, MalformedGraph
 from .survey import survey
+
+MACHINE_PACKAGES = {"libneuronxla", "neuronxcc", "subprocess", "torch_neuronx", "torch_xla"}
 
 
 class Actions:
@@ -35,6 +38,9 @@ class Actions:
 
 def blames_artifact(error: Exception, interpreted: bool) -> bool:
     """Whether the library turned the files down, as against a fault of this machine, the SDK or the worker."""
+    modules = {frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)}
+    if any(module.partition(".")[0] in MACHINE_PACKAGES for module in modules):
+        return False
     if isinstance(error, RuntimeError):
         # torch reports a tensor of the wrong size this way. So do its allocator and the Neuron runtime their troubles.
         return interpreted and "allocate" not in str(error)

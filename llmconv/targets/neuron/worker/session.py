@@ -96,7 +96,10 @@ def _watch_compiler(notice: Callable[[bytes], None]) -> None:
     compile_graph = compiler.compile_hlo_module
 
     def watched(*arguments: Any, **keywords: Any) -> bytes:
-        graph = compile_graph(*arguments, **keywords)
+        try:
+            graph = compile_graph(*arguments, **keywords)
+        except Exception as error:
+            raise Inconclusive(f"the compiler failed: {type(error).__name__}: {error}") from error
         notice(graph)
         return graph
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import platform
+import shutil
 from importlib import metadata, util
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,11 @@ def survey() -> dict[str, Any]:
     folders = library.submodule_search_locations or [] if library else []
     has_code = any(Path(folder, "compiler.py").is_file() for folder in folders)
     named = library is not None or _version("transformers-neuronx") is not None
-    return {"versions": {**versions, "python": platform.python_version()}, "placeholder": named and not has_code}
+    return {
+        "versions": {**versions, "python": platform.python_version()},
+        "placeholder": named and not has_code,
+        "compiler_on_path": shutil.which("neuronx-cc") is not None,
+    }
 
 
 def _version(name: str) -> str | None:

@@ -1,15 +1,20 @@
 """A driver for tests: the interpreter, which loads only what the fake compiler has compiled."""
 
 import os
+import subprocess
 import sys
 
 from llmconv_worker import driver, standins
+
+subprocess.run(["libneuronpjrt-path"], check=True)
 
 
 class Driver(driver.Driver):
     def allocate(self, tensors):
         if "FAKE_NO_DEVICE" in os.environ:
             raise RuntimeError("The Neuron runtime could not be initialized")
+        if "FAKE_DRIVER_ASSERTS" in os.environ:
+            raise AssertionError("The driver is too old for this runtime")
         return super().allocate(tensors)
 
     def load(self, data, degree, *cores):

@@ -21,6 +21,7 @@ class LlamaForSampling:
 
     def to_neuron(self):
         self.cpu_compile()
+        torch.ops.neuron._parallel_to_neuron([torch.zeros(1)])
 
     def reset(self):
         self.calls = 0
