@@ -1,10 +1,19 @@
 """Half precision, emulated by rounding around f32 operations. On a CPU that is 7 to 70 times faster than native."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 HEAD_BLOCK = 2**23  # elements of an output head that are held in f32 at a time
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu_erf": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+    "silu": F.silu,
+}
 
 
 class Arithmetic:
@@ -53,7 +62,7 @@ def normalise(values: Tensor, kind: str, eps: float, weight: Tensor | None, bias
 
 
 def activate(values: Tensor, name: str) -> Tensor:
-    return F.gelu(values, approximate="tanh") if name == "gelu_tanh" else {"relu": F.relu, "silu": F.silu}[name](values)
+    return _ACTIVATIONS[name](values)
 
 
 def head_product(hidden: Tensor, head: Tensor) -> Tensor:

@@ -1,7 +1,6 @@
 """What transformers-neuronx's graphs compute, and where they round. File names in comments are the library's.
 
-The graphs round after every operation, and accumulate products and all-reduces in f32. Cutting a matrix by its
-outputs changes no value, so only the two products that are summed across ranks are cut here.
+The graphs accumulate products and all-reduces in f32.
 """
 
 import bisect
@@ -11,21 +10,12 @@ import torch
 from torch import Tensor
 
 from llmconv.dtypes import TORCH_DTYPES
-from llmconv.emulation.arithmetic import Arithmetic, activate, head_product, normalise
-from llmconv.emulation.attention import (
-    Cache,
-    Step,
-    alibi_slopes,
-    distances,
-    positions_of,
-    query_blocks,
-    rotary_terms,
-    rotate_half,
-)
-from llmconv.emulation.emulator import Emulator, LayerState, Weights
+from llmconv.emulation.arithmetic import Arithmetic, normalise
+from llmconv.emulation.attention import Step, alibi_slopes, distances, positions_of, query_blocks
+from llmconv.emulation.decoder import DecoderEmulator
+from llmconv.emulation.emulator import LayerState, Weights
 from llmconv.emulation.traits import CENTRE_HEAD, CENTRE_KEYS, Traits
 from llmconv.policies.roles import place_of
-from llmconv.reference.outputs import LayerOutputs
 from llmconv.reference.rounding import Rounding
 from llmconv.targets.neuron.classes import token_buckets
 from llmconv.targets.neuron.costs import LONGEST_PROMPT
@@ -33,7 +23,7 @@ from llmconv.targets.neuron.files import NeuronFiles
 from llmconv.targets.neuron.loading import recipe_for
 
 
-class NeuronEmulator(Emulator):
+class NeuronEmulator(DecoderEmulator):
     """Runs the graphs of the class that would load the folder, as `loading.py` sets it up."""
 
     files: NeuronFiles
@@ -45,6 +35,7 @@ class NeuronEmulator(Emulator):
         self.model_class = files.model_class
         self.recipe = recipe_for(self.model_class, self.spec, files.options)
         self.gptj = self.model_class.model_type == "gptj"
+        self.rotates_in_one_product = not self.model_class.prompt_graph  # GPT-J and NeoX
         options, cast = files.options, (TORCH_DTYPES[self.options.dtype],)
         repairs = {CENTRE_KEYS: "qkv" in self.model_class.biases, CENTRE_HEAD: options.dtype != "f32"}
         self.traits = Traits(
@@ -78,83 +69,20 @@ class NeuronEmulator(Emulator):
             hidden = normalise(hidden, "layer", self.files.embed_norm_eps, weight, bias)
         return arithmetic.round(hidden)
 
-    def logits(self, non_layer: Weights, hidden: Tensor, arithmetic: Arithmetic) -> Tensor:
-        logits = arithmetic.round(
-            head_product(self._norm(non_layer, "final_norm", hidden, arithmetic), non_layer["head.weight"])
-        )
-        return arithmetic.round(logits + non_layer["head.bias"]) if "head.bias" in non_layer else logits
-
-    def layer(
-        self,
-        weights: Weights,
-        index: int,
-        hidden: Tensor,
-        step: Step,
-        arithmetic: Arithmetic,
-        state: LayerState,
-        attention: Tensor | None = None,
-    ) -> LayerOutputs:
-        spec = self.spec
-        normed = self._norm(weights, "attn_norm", hidden, arithmetic)
-        q, k, v = (self._heads(self._linear(weights, part, normed, arithmetic)) for part in "qkv")
-        q, k = self._rotated(q, step, arithmetic), self._rotated(k, step, arithmetic)
-        root = spec.head_dim**0.5
-        q = q / root if self.gptj else arithmetic.round(q / arithmetic.constant(root))
-        context = self._merged(self._attend(q, k, v, spec.windows[index], step, arithmetic, state))
-        own = self._summed_over_ranks(weights, "o", context, spec.head_dim, arithmetic)
-        residual = arithmetic.round(hidden + (own if attention is None else attention))
-
-        if spec.wiring != "parallel-shared-norm":
-            normed = self._norm(weights, "mlp_norm", residual if spec.wiring == "sequential" else hidden, arithmetic)
-        margin = None
-        if spec.experts:
-            update, margin = self._mixture(weights, normed, arithmetic)
-        else:
-            units = self._activated(
-                self._linear(weights, "gate" if spec.gated else "up", normed, arithmetic), arithmetic
-            )
-            if spec.gated:
-                units = arithmetic.round(units * self._linear(weights, "up", normed, arithmetic))
-            update = self._summed_over_ranks(weights, "down", units, 1, arithmetic)
-        return LayerOutputs(context, own, arithmetic.round(residual + update), self._merged(k), margin)
-
-    def _norm(self, weights: Weights, part: str, hidden: Tensor, arithmetic: Arithmetic) -> Tensor:
-        weight, bias = weights[f"{part}.weight"], weights.get(f"{part}.bias")
-        return arithmetic.round(normalise(hidden, self.spec.norm, self.spec.eps, weight, bias))
-
-    def _linear(self, weights: Weights, part: str, values: Tensor, arithmetic: Arithmetic) -> Tensor:
-        return arithmetic.linear(values, weights[f"{part}.weight"].T, weights.get(f"{part}.bias"))
-
-    def _activated(self, values: Tensor, arithmetic: Arithmetic) -> Tensor:
-        if self.spec.activation == "silu":
-            return arithmetic.round(values * arithmetic.round(values.sigmoid()))
-        return arithmetic.round(activate(values, self.spec.activation))
-
     def _summed_over_ranks(
         self, weights: Weights, part: str, values: Tensor, unit: int, arithmetic: Arithmetic
     ) -> Tensor:
         """Inputs are padded at the end to whole units for each rank. Rank 0 alone adds the bias."""
-        share = -(-values.shape[-1] // (unit * self.options.degree)) * unit
-        pieces = zip(values.split(share, -1), weights[f"{part}.weight"].split(share, 1), strict=True)
+        pieces = self._rank_shares(values, weights[f"{part}.weight"].T, unit)
         bias = weights.get(f"{part}.bias")
-        partials = (arithmetic.linear(x, matrix.T, None if rank else bias) for rank, (x, matrix) in enumerate(pieces))
+        partials = (arithmetic.linear(x, matrix, None if rank else bias) for rank, (x, matrix) in enumerate(pieces))
         return arithmetic.round(sum(partials, values.new_zeros(())))
-
-    def _rotated(self, heads: Tensor, step: Step, arithmetic: Arithmetic) -> Tensor:
-        rotary = self.spec.rotary
-        if rotary is None:
-            return heads
-        cos, sin = map(arithmetic.round, rotary_terms(rotary, step.slots()))
-        terms = heads[..., : rotary.dim] * cos, rotate_half(heads[..., : rotary.dim], rotary) * sin
-        if self.model_class.prompt_graph:  # GPT-J and NeoX rotate in one matrix product, and so round once
-            terms = arithmetic.round(terms[0]), arithmetic.round(terms[1])
-        return torch.cat([arithmetic.round(terms[0] + terms[1]), heads[..., rotary.dim :]], -1)
 
     def _attend(
         self, q: Tensor, k: Tensor, v: Tensor, window: int | None, step: Step, arithmetic: Arithmetic, state: LayerState
     ) -> Tensor:
-        cached = state.caches.setdefault(0, Cache()).extend(k, v)
-        k, v = (heads.repeat_interleave(self.spec.heads // self.spec.kv_heads, 1) for heads in cached)
+        root = self.spec.head_dim**0.5
+        q = q / root if self.gptj else arithmetic.round(q / arithmetic.constant(root))
         rows, total = step.mask.shape
         buckets = self.recipe.prompt_buckets
         prompt_end = min(step.prompt_length, buckets[-1]) if buckets and step.prompt_length > 1 else 0
@@ -223,13 +151,12 @@ class NeuronEmulator(Emulator):
         earlier = terms.masked_fill(back == 0, 0) @ v
         return arithmetic.round(arithmetic.round(arithmetic.round(earlier) + arithmetic.round(own)) / rounded(total))
 
-    def _mixture(self, weights: Weights, normed: Tensor, arithmetic: Arithmetic) -> tuple[Tensor, Tensor]:
+    def _mixture(self, weights: Weights, tokens: Tensor, logits: Tensor, arithmetic: Arithmetic) -> Tensor:
         """Experts are laid end to end, padded at the end, and cut by rank (mixtral/model.py).
 
         Where that cut misses their boundaries, a piece runs under its neighbour's routing weight.
         """
-        spec, degree, tokens = self.spec, self.options.degree, normed.flatten(0, 1)
-        logits = self._linear(weights, "router", tokens, arithmetic)
+        spec, degree = self.spec, self.options.degree
         terms = arithmetic.round(arithmetic.round(logits - logits.amax(-1, keepdim=True)).exp())
         # Ties are common in half precision. torch.topk breaks them at will, and the graph for the lower index.
         order = arithmetic.round(terms / arithmetic.round(terms.sum(-1, keepdim=True))).sort(
@@ -237,8 +164,6 @@ class NeuronEmulator(Emulator):
         )
         shares, chosen = (part[:, : spec.experts_per_token] for part in order)
         shares = arithmetic.round(shares / arithmetic.round(shares.sum(-1, keepdim=True)))
-        ranked = torch.cat([logits.sort(descending=True).values, torch.full_like(logits[:, :1], -inf)], -1)
-        margin = ranked[:, spec.experts_per_token - 1] - ranked[:, spec.experts_per_token]
 
         pieces = max(degree, spec.experts)
         width = -(-spec.experts * spec.intermediate // pieces)
@@ -256,7 +181,7 @@ class NeuronEmulator(Emulator):
             partial[routed] = arithmetic.round(partial[routed] + update)
             if (piece + 1) % (pieces // degree) == 0:
                 total, partial = total + partial, torch.zeros_like(tokens)
-        return arithmetic.round(total).view_as(normed), margin.view(normed.shape[:2])
+        return arithmetic.round(total)
 
     def _expert_units(self, weights: Weights, part: str, low: int, high: int) -> Tensor:
         """[units, hidden]: a range of the experts' units, counted end to end."""

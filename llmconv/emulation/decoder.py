@@ -1,0 +1,112 @@
+"""The decoder block that both Neuron runtimes compute. Each has its own attention, experts and sum over ranks.
+
+Their graphs round after every operation. Cutting a matrix by its outputs changes no value, so a layer's weights are
+held whole, and only the products that are summed across ranks are cut.
+"""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from math import inf
+
+import torch
+from torch import Tensor
+
+from llmconv.emulation.arithmetic import Arithmetic, activate, head_product, normalise
+from llmconv.emulation.attention import Cache, Step, rotary_terms, rotate_half
+from llmconv.emulation.emulator import Emulator, LayerState, Weights
+from llmconv.reference.outputs import LayerOutputs
+
+
+class DecoderEmulator(Emulator):
+    """A pre-norm block, sequential or parallel, on weights that are named by their roles."""
+
+    rotates_in_one_product = False  # and so rounds once, and not after each term
+
+    def logits(self, non_layer: Weights, hidden: Tensor, arithmetic: Arithmetic) -> Tensor:
+        normed = self._norm(non_layer, "final_norm", hidden, arithmetic)
+        logits = arithmetic.round(head_product(normed, non_layer["head.weight"]))
+        return arithmetic.round(logits + non_layer["head.bias"]) if "head.bias" in non_layer else logits
+
+    def layer(
+        self,
+        weights: Weights,
+        index: int,
+        hidden: Tensor,
+        step: Step,
+        arithmetic: Arithmetic,
+        state: LayerState,
+        attention: Tensor | None = None,
+    ) -> LayerOutputs:
+        spec = self.spec
+        normed = self._norm(weights, "attn_norm", hidden, arithmetic)
+        q, k, v = (self._heads(self._linear(weights, part, normed, arithmetic)) for part in "qkv")
+        q, k = self._rotated(q, step, arithmetic), self._rotated(k, step, arithmetic)
+        cached = state.caches.setdefault(0, Cache()).extend(k, v)
+        keys, values = (heads.repeat_interleave(q.shape[1] // k.shape[1], 1) for heads in cached)
+        context = self._merged(self._attend(q, keys, values, spec.windows[index], step, arithmetic, state))
+        own = self._summed_over_ranks(weights, "o", context, spec.head_dim, arithmetic)
+        residual = arithmetic.round(hidden + (own if attention is None else attention))
+
+        if spec.wiring != "parallel-shared-norm":
+            normed = self._norm(weights, "mlp_norm", residual if spec.wiring == "sequential" else hidden, arithmetic)
+        margin = None
+        if spec.experts:
+            tokens = normed.flatten(0, 1)
+            logits = self._linear(weights, "router", tokens, arithmetic)
+            update = self._mixture(weights, tokens, logits, arithmetic).view_as(normed)
+            margin = _routing_margin(logits, spec.experts_per_token).view(normed.shape[:2])
+        else:
+            first = self._linear(weights, "gate" if spec.gated else "up", normed, arithmetic)
+            units = self._activated(first, arithmetic)
+            if spec.gated:
+                units = arithmetic.round(units * self._linear(weights, "up", normed, arithmetic))
+            update = self._summed_over_ranks(weights, "down", units, 1, arithmetic)
+        return LayerOutputs(context, own, arithmetic.round(residual + update), self._merged(k), margin)
+
+    @abstractmethod
+    def _attend(
+        self, q: Tensor, k: Tensor, v: Tensor, window: int | None, step: Step, arithmetic: Arithmetic, state: LayerState
+    ) -> Tensor:
+        """The new tokens' heads. `q` is not scaled yet; `k` and `v` hold every token so far, for each query head."""
+
+    @abstractmethod
+    def _summed_over_ranks(
+        self, weights: Weights, part: str, values: Tensor, unit: int, arithmetic: Arithmetic
+    ) -> Tensor:
+        """A product whose inputs the ranks share in whole units of `unit` channels, with its bias."""
+
+    @abstractmethod
+    def _mixture(self, weights: Weights, tokens: Tensor, logits: Tensor, arithmetic: Arithmetic) -> Tensor:
+        """What the experts add to `tokens` [tokens, hidden], given the router's logits."""
+
+    def _rank_shares(self, values: Tensor, matrix: Tensor, unit: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each rank's inputs, and its rows of `matrix` [in, out]. The last ranks' padding is left out."""
+        share = -(-values.shape[-1] // (unit * self.options.degree)) * unit
+        return zip(values.split(share, -1), matrix.split(share), strict=True)
+
+    def _norm(self, weights: Weights, part: str, hidden: Tensor, arithmetic: Arithmetic) -> Tensor:
+        weight, bias = weights[f"{part}.weight"], weights.get(f"{part}.bias")
+        return arithmetic.round(normalise(hidden, self.spec.norm, self.spec.eps, weight, bias))
+
+    def _linear(self, weights: Weights, part: str, values: Tensor, arithmetic: Arithmetic) -> Tensor:
+        return arithmetic.linear(values, weights[f"{part}.weight"].T, weights.get(f"{part}.bias"))
+
+    def _activated(self, values: Tensor, arithmetic: Arithmetic) -> Tensor:
+        if self.spec.activation == "silu":
+            return arithmetic.round(values * arithmetic.round(values.sigmoid()))
+        return arithmetic.round(activate(values, self.spec.activation))
+
+    def _rotated(self, heads: Tensor, step: Step, arithmetic: Arithmetic) -> Tensor:
+        rotary = self.spec.rotary
+        if rotary is None:
+            return heads
+        cos, sin = map(arithmetic.round, rotary_terms(rotary, step.slots()))
+        terms = heads[..., : rotary.dim] * cos, rotate_half(heads[..., : rotary.dim], rotary) * sin
+        if not self.rotates_in_one_product:
+            terms = arithmetic.round(terms[0]), arithmetic.round(terms[1])
+        return torch.cat([arithmetic.round(terms[0] + terms[1]), heads[..., rotary.dim :]], -1)
+
+
+def _routing_margin(logits: Tensor, chosen: int) -> Tensor:
+    ranked = torch.cat([logits.sort(descending=True).values, torch.full_like(logits[:, :1], -inf)], -1)
+    return ranked[:, chosen - 1] - ranked[:, chosen]
