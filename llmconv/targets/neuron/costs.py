@@ -1,8 +1,9 @@
 """Rough costs of a run on the real library, to tell beforehand whether it fits this machine."""
 
 from llmconv.policies.spec import Spec
+from llmconv.targets.instances import GIB
 from llmconv.targets.neuron.classes import class_computing, token_buckets
-from llmconv.targets.neuron.instances import GIB, core_bytes
+from llmconv.targets.neuron.instances import core_bytes
 from llmconv.targets.neuron.options import NeuronOptions
 from llmconv.targets.runtime import Run
 

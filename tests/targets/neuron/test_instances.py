@@ -3,12 +3,14 @@ from dataclasses import replace
 import pytest
 
 from llmconv.errors import InputError, UnsupportedError
-from llmconv.targets.neuron.instances import GIB, choose_degree, core_bytes
+from llmconv.targets.instances import GIB
+from llmconv.targets.neuron.instances import core_bytes, sizing
+from llmconv.targets.neuron.options import NeuronOptions
 from tests.targets.neuron.specs import LLAMA_7B, LLAMA_70B
 
 
 def choose(name, spec, degree=None, dtype="f16", batch_size=1, computable=lambda degree: True):
-    return choose_degree(name, spec, dtype, 2048, batch_size, degree, computable)
+    return sizing(spec, NeuronOptions(dtype=dtype, batch_size=batch_size), computable).degree_on(name, degree)
 
 
 def test_memory_is_the_matrices_and_the_cache():
