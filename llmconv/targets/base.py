@@ -43,6 +43,9 @@ class Fit:
     bytes_per_rank: Callable[[Any], int]  # the weights and the KV cache, from the options
     runtime_class: str | None = None  # where the runtime has several
 
+    def allows(self, degree: int) -> bool:
+        return not self.degree_obstacle(degree)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Foreign:

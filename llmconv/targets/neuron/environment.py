@@ -8,7 +8,7 @@ from pathlib import Path
 from llmconv.errors import MachineError
 from llmconv.processes.connection import Connection, Worker
 from llmconv.targets import neuron_sdk
-from llmconv.targets.neuron.instances import CORES_PER_CHIP
+from llmconv.targets.instances import INFERENTIA2
 from llmconv.targets.neuron.loading import OLDEST_TRANSFORMERS, TOO_NEW_TRANSFORMERS, transformers_range
 
 WORKER = Worker("neuron", "transformers-neuronx", Path(__file__).with_name("worker"))
@@ -43,7 +43,7 @@ class Environment:
 
 
 def local_cores() -> int:
-    return CORES_PER_CHIP * neuron_sdk.local_chips()
+    return INFERENTIA2.cores * neuron_sdk.local_chips()
 
 
 def survey(python: Path | None) -> Environment:

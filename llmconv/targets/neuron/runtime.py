@@ -18,12 +18,13 @@ from llmconv.release.manifest import COMPILED
 from llmconv.serving.backend import CpuBackend
 from llmconv.serving.greedy import greedy
 from llmconv.targets import neuron_sdk
+from llmconv.targets.instances import GIB, INFERENTIA2, memory_obstacle
 from llmconv.targets.neuron import environment
 from llmconv.targets.neuron.classes import CLASSES, token_buckets
 from llmconv.targets.neuron.costs import device_seconds, graph_bytes, graph_seconds
 from llmconv.targets.neuron.engine import LibraryEngine
 from llmconv.targets.neuron.files import read_settings
-from llmconv.targets.neuron.instances import GIB, USABLE_BYTES, core_bytes
+from llmconv.targets.neuron.instances import core_bytes
 from llmconv.targets.neuron.loading import Recipe, oldest_transformers, recipe_for, saves_graphs
 from llmconv.targets.neuron.options import NeuronOptions
 from llmconv.targets.runtime import Observed, RealRuntime, Run
@@ -66,12 +67,7 @@ class NeuronLibrary(RealRuntime):
             if obstacle := self._device_obstacle(options):
                 return obstacle
             need = core_bytes(spec, options.dtype, options.max_length, options.batch_size, options.degree)
-            if need > USABLE_BYTES:
-                return (
-                    f"The weights and the KV cache take {need / GIB:.1f} GiB of each core, which has room for "
-                    f"{USABLE_BYTES // GIB}. Raise --tp, or lower --n-positions or --batch-size."
-                )
-            return None
+            return memory_obstacle(INFERENTIA2, need, options)
         need, free = graph_bytes(spec, options), psutil.virtual_memory().available
         if need > free:
             return (

@@ -1,7 +1,6 @@
 """transformers-neuronx as a target."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,6 @@ import torch
 from llmconv.convert.plan import Plan
 from llmconv.convert.repairs import Repairs
 from llmconv.emulation.files import CONFIG
-from llmconv.errors import UnsupportedError
 from llmconv.policies.binding import Source
 from llmconv.policies.spec import Spec
 from llmconv.targets.base import CPU, Fit, Foreign, Target
@@ -19,7 +17,7 @@ from llmconv.targets.neuron import limits
 from llmconv.targets.neuron.emulator import NeuronEmulator
 from llmconv.targets.neuron.files import PRECEDENCE, NeuronFiles
 from llmconv.targets.neuron.foreign import describe_foreign
-from llmconv.targets.neuron.instances import INSTANCES, choose_degree, core_bytes
+from llmconv.targets.neuron.instances import core_bytes, sizing
 from llmconv.targets.neuron.options import NeuronOptions
 from llmconv.targets.neuron.plan import plan_neuron
 from llmconv.targets.neuron.runtime import NeuronLibrary
@@ -55,15 +53,10 @@ class NeuronTarget(Target[NeuronOptions]):
     def choose_degree(self, spec: Spec, fit: Fit, options: NeuronOptions, asked: int | None) -> int:
         if options.instance is None:
             return options.degree
-        sizes = options.dtype, options.max_length, options.batch_size
-        return choose_degree(options.instance, spec, *sizes, asked, lambda degree: not fit.degree_obstacle(degree))
+        return sizing(spec, options, fit.allows).degree_on(options.instance, asked)
 
     def instances(self, spec: Spec, fit: Fit, options: NeuronOptions) -> dict[str, int]:
-        degrees = {}
-        for name in INSTANCES:
-            with suppress(UnsupportedError):
-                degrees[name] = self.choose_degree(spec, fit, options.model_copy(update={"instance": name}), None)
-        return degrees
+        return sizing(spec, options, fit.allows).recommended()
 
     def recognises(self, folder: Path) -> bool:
         return (folder / CONFIG).exists() and any((folder / name).exists() for name in PRECEDENCE)
