@@ -5,7 +5,7 @@ from pathlib import Path
 from llmconv.release.manifest import Manifest
 from llmconv.release.seal import record
 from llmconv.report import Finding, Report
-from llmconv.verdict import strength
+from llmconv.verdict import STRICT, strength
 
 
 def record_if_due(folder: Path, report: Report, manifest: Manifest) -> Finding:
@@ -18,13 +18,16 @@ def record_if_due(folder: Path, report: Report, manifest: Manifest) -> Finding:
 
 def _obstacle(report: Report, manifest: Manifest) -> str | None:
     """A failure is always recorded, and stays, unless it may only mean that these are the wrong files or source."""
-    if any(f.severity == "error" and f.check in ("digests", "structure") for f in report.findings):
+    if any(f.severity == "error" and f.check in ("digests", "structure", "text") for f in report.findings):
         return "the files are not those of the manifest and the source"
+    # A failure that is only --strict's is a warning underneath: stronger evidence clears it, and it hides no other.
+    if report.verdict == "fail" and STRICT not in report.findings:
+        return None
+    if manifest.verdict == "fail" and STRICT not in manifest.findings:
+        return "it has failed an earlier check, and only a new conversion clears that"
     if report.verdict == "fail":
         return None
-    if manifest.verdict == "fail":
-        return "it has failed an earlier check, and only a new conversion clears that"
     new, old = strength(report.evidence), strength(manifest.evidence)
-    if new < old or (new == old and (report.verdict, manifest.verdict) == ("pass", "warn")):
+    if new < old or (new == old and manifest.verdict in ("warn", "fail") and report.verdict != manifest.verdict):
         return f"its verdict, {manifest.verdict}, rests on evidence that is no weaker ({', '.join(manifest.evidence)})"
     return None

@@ -27,6 +27,8 @@ def junit(report: Report) -> str:
             _outcome(case, "failure", errors, "")
         elif check is None and report.verdict == "unchecked":
             _outcome(case, "skipped", [], wording.VERDICTS["unchecked"])
+        elif unmeasured := [finding for finding in findings if finding.code == "half-not-measured"]:
+            _outcome(case, "skipped", unmeasured, "")
         elif check is not None and not findings and not _held(check, report):
             _outcome(case, "skipped", [], "This check did not run, or another check's failure explains its result.")
         if remarks := [finding for finding in findings if finding.severity != "error"]:
@@ -34,7 +36,8 @@ def junit(report: Report) -> str:
     suite.set("tests", str(len(suite)))
     for attribute, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
         suite.set(attribute, str(len(suite.findall(f"testcase/{tag}"))))
-    root = ElementTree.Element("testsuites", suite.attrib)
+    # Jenkins' schema allows `skipped` on a suite only.
+    root = ElementTree.Element("testsuites", {name: text for name, text in suite.items() if name != "skipped"})
     root.append(suite)
     ElementTree.indent(root)
     return '<?xml version="1.0" encoding="utf-8"?>\n' + ElementTree.tostring(root, encoding="unicode") + "\n"
@@ -48,6 +51,7 @@ def _held(check: Check, report: Report) -> bool:
     within = bool(ratios) and all(ratio is not None and ratio <= HALF_RATIO_LIMIT for ratio in ratios)
     return {
         "structure": accepted or bool(report.stages),
+        "text": accepted or bool(report.stages),
         "logic": accepted or bool(report.stages),
         "half-arithmetic": (accepted and half) or within,
         "precision": report.precision is not None,

@@ -10,11 +10,15 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 
 from llmconv.errors import InputError
 from llmconv.options import TARGET_OPTIONS, AnyOptions, Level
+from llmconv.paths import local_path
 from llmconv.report import Finding, Precision, Report, Rewrite, RuntimeRun, SourceIdentity
 
 MANIFEST = "llmconv.json"
 REPORT = "llmconv-report.html"
 README = "README.md"
+SIGNATURE = "model.sig"  # the name that the model-signing package gives it
+GIT_FILES = (".git", ".gitattributes")
+BOOKKEEPING = (*GIT_FILES, ".cache/huggingface")
 COMPILED = "compiled"  # the subfolder for compiled graphs
 FORMAT_VERSION = 1
 MAX_MANIFEST_BYTES = 64 * 2**20
@@ -28,8 +32,14 @@ class FileDigest(BaseModel):
     size: int = Field(ge=0)
 
 
+def is_bookkeeping(name: str) -> bool:
+    """What the Hub adds to a repository, and `git clone` or `hf download` to a copy of one."""
+    return any(f"{name}/".startswith(f"{top}/") for top in BOOKKEEPING)
+
+
 def _inside(name: str) -> str:
-    if name == MANIFEST or "\\" in name or not name.isprintable() or {"", ".", ".."} & set(name.split("/")):
+    reserved = name in (MANIFEST, SIGNATURE) or is_bookkeeping(name.lower())
+    if reserved or "\\" in name or not name.isprintable() or {"", ".", ".."} & set(name.split("/")):
         raise ValueError(f"{name!r} is not the name of another file inside the folder")
     return name
 
@@ -44,6 +54,9 @@ class Manifest(BaseModel):
     runtime_class: str | None = None
     rewrites: list[Rewrite] = []
     verdict: Literal["pass", "warn", "fail", "unchecked"]
+    verdict_time: str | None = None
+    label: str | None = None
+    repairs_allowed: bool | None = None  # False after --no-repair, and None where that was not recorded
     evidence: list[Level] = []
     runs: list[RuntimeRun] = []
     findings: list[Finding] = []
@@ -56,12 +69,14 @@ class Manifest(BaseModel):
 
     def report(self, artifact: str) -> Report:
         """The recorded result, for the artifact at this path or URL."""
-        return Report(artifact=artifact, **self.model_dump(exclude={"format_version", "tools", "files"}))
+        return Report(
+            artifact=artifact, **self.model_dump(exclude={"format_version", "tools", "repairs_allowed", "files"})
+        )
 
 
 def read_manifest(folder: Path) -> Manifest:
     """Reads a folder's manifest. Raises `InputError` if it is absent, corrupt or from a newer llmconv."""
-    path = Path(folder, MANIFEST)
+    path = local_path(folder, "ARTIFACT") / MANIFEST
     if not path.is_file():
         raise InputError("no-manifest", f"{folder} has no {MANIFEST}, so it is no llmconv artifact. Check the path.")
     with path.open("rb") as stream:

@@ -6,10 +6,10 @@ from pathlib import Path
 from llmconv import progress
 from llmconv.errors import ArtifactError, InputError
 from llmconv.options import Level
-from llmconv.release.manifest import MANIFEST, REPORT, Manifest, parse_manifest, read_manifest
+from llmconv.release.manifest import MANIFEST, REPORT, Manifest, is_bookkeeping, parse_manifest, read_manifest
 from llmconv.release.staging import Staging
 from llmconv.release.stores import Upload, connect, local_folder
-from llmconv.release.verify import compare, digest_findings, is_bookkeeping, remote_manifest
+from llmconv.release.verify import compare, digest_findings, remote_manifest
 from llmconv.report import Finding, Report
 from llmconv.verdict import judged, strength
 

@@ -2,7 +2,6 @@
 
 import os
 import platform
-import shutil
 from importlib import metadata
 from pathlib import Path
 
@@ -46,7 +45,7 @@ def record(folder: Path, report: Report, checked: Manifest | None = None) -> Non
             )
         # Three files cannot change in one step. A twin made of hard links stands in while the folder is rewritten;
         # the folder itself then returns, since it may be someone's working directory.
-        shutil.copytree(staging.output, staging.folder, symlinks=True, copy_function=_link, dirs_exist_ok=True)
+        staging.carry_over(os.listdir(staging.output))
         staging.publish()
         _describe(staging.folder, report, manifest.tools, manifest.files)
         staging.publish()
@@ -64,10 +63,3 @@ def _describe(folder: Path, report: Report, tools: dict[str, str], files: dict[s
 def _write(path: Path, text: str) -> None:
     path.unlink(missing_ok=True)  # never write through a link
     path.write_bytes(text.encode())
-
-
-def _link(source: str, destination: str) -> None:
-    try:
-        os.link(source, destination)
-    except OSError:  # a file system without hard links, or another user's file
-        shutil.copy2(source, destination)

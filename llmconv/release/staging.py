@@ -5,26 +5,33 @@ import errno
 import fcntl
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from llmconv.errors import InputError, MachineError
-from llmconv.release.manifest import REPORT, Manifest, read_manifest
+from llmconv.paths import require_utf8
+from llmconv.release.manifest import GIT_FILES, REPORT, Manifest, read_manifest
+from llmconv.release.replacing import first_dependent, foreign_files
 from llmconv.report import Report
+from llmconv.threads import uninterrupted
 
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
 
 
 class Staging:
-    """The sole right to replace `output`, for the length of a `with` block. `existing` is the artifact there now."""
+    """The sole right to replace `output`, for the length of a `with` block. `existing` is the artifact there now.
 
-    def __init__(self, output: Path, source: Path | None, force: bool) -> None:
+    Neither `source` nor the `inputs`, which are the other files and folders that the run reads, may be harmed.
+    """
+
+    def __init__(self, output: Path, source: Path | None, force: bool, inputs: Iterable[Path] = ()) -> None:
         # Resolved, so that every spelling of an output shares one lock, and a link to it stays a link.
         self.output = Path(os.path.realpath(output))
         self.existing: Manifest | None = None
         self._source = None if source is None else Path(os.path.realpath(source))
+        self._inputs = [*filter(None, [source]), *inputs]
         self._force = force
         parent, name = self.output.parent, self.output.name
         self.folder = parent / f".{name}.llmconv-staging"
@@ -45,14 +52,23 @@ class Staging:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._cleanup.close()
+        with uninterrupted():
+            self._cleanup.close()
 
-    def require_replaceable(self) -> None:
-        """Refuses to go on over an earlier artifact, unless --force was given."""
-        if self.existing is not None and not self._force:
+    def require_replaceable(self, difference: str = "it is not the one asked for") -> None:
+        """Refuses to go on over an earlier artifact, unless --force was given and nothing else would be lost."""
+        if self.existing is None:
+            return
+        if path := first_dependent(self._inputs, self.output):
+            raise InputError(
+                "output-is-source",
+                f"{str(path)!r} lies in {self.output} or links into it, and would be lost with the old artifact. "
+                "Name a new folder, or put a copy of the file outside this one.",
+            )
+        if not self._force:
             raise InputError(
                 "output-exists",
-                f"{self.output} already holds an artifact, and it is not the one asked for or has changed. "
+                f"{self.output} already holds an artifact, and {difference}. "
                 "Pass --force to replace the whole folder, or choose another.",
             )
 
@@ -72,14 +88,31 @@ class Staging:
         shutil.rmtree(self.folder)
         self.folder.mkdir()
 
+    def carry_over(self, names: Iterable[str]) -> None:
+        """Gives `folder` those of these entries that the output has, as hard links where that is possible."""
+        for name in names:
+            old, new = self.output / name, self.folder / name
+            if old.is_symlink():
+                new.symlink_to(old.readlink())
+            elif old.is_dir():
+                shutil.copytree(old, new, symlinks=True, copy_function=_link)
+            elif old.exists():
+                _link(old, new)
+
+    def flush(self) -> None:
+        """Waits until all that `folder` holds is on the disk."""
+        for path in (*self.folder.rglob("*"), self.folder):
+            if not path.is_symlink() and (path.is_file() or path.is_dir()):
+                _flush(path)
+
     def publish(self) -> None:
         """Make `folder` the output. The artifact that it replaces, if any, lies in `folder` until the block ends."""
-        for path in (*self.folder.rglob("*"), self.folder):
-            _flush(path)
+        self.carry_over(name for name in GIT_FILES if not os.path.lexists(self.folder / name))
+        self.flush()
         # The lock binds only llmconv: anything else may have written to the output since the block began.
         self.existing = self._inspect()
         self.require_replaceable()
-        if self.existing is None:
+        if not self.output.exists() or not os.listdir(self.output):
             os.rename(self.folder, self.output)
         elif not _exchange(self.folder, self.output):
             os.rename(self.output, self._aside)
@@ -97,6 +130,7 @@ class Staging:
         return self._failure_report
 
     def _refuse_place(self) -> None:
+        require_utf8(self.output)
         if self._source is not None and self._source.is_relative_to(self.output):
             relation = "is" if self._source == self.output else "holds"
             raise InputError(
@@ -113,7 +147,7 @@ class Staging:
         if _vacant(self.output):
             return None
         try:
-            return read_manifest(self.output)
+            manifest = read_manifest(self.output)
         except InputError as error:
             if error.code == "newer-format":
                 raise
@@ -122,6 +156,14 @@ class Staging:
                 f"{self.output} exists and has no readable llmconv manifest, so it is never replaced, "
                 "even with --force. Name a new folder, or remove this one yourself.",
             ) from None
+        if foreign := foreign_files(self.output, manifest):
+            raise InputError(
+                "output-not-artifact",
+                f"{self.output} has an llmconv manifest, but lacks files that it lists and holds others, such as "
+                f"{foreign[0]!r}. Such a folder is never replaced, even with --force. "
+                "Name a new folder, or remove this one yourself.",
+            )
+        return manifest
 
     def _recover(self) -> None:
         """Undo a swap that stopped halfway, and remove whatever is staged."""
@@ -153,7 +195,15 @@ def _locked(path: Path, output: Path) -> Iterator[None]:
 
 
 def _vacant(path: Path) -> bool:
-    return not os.path.lexists(path) or (path.is_dir() and not any(path.iterdir()))
+    """Absent, empty, or the clone of an empty repository."""
+    return not os.path.lexists(path) or (path.is_dir() and set(os.listdir(path)) <= set(GIT_FILES))
+
+
+def _link(source: str | Path, destination: str | Path) -> None:
+    try:
+        os.link(source, destination)
+    except OSError:  # a file system without hard links, or another user's file
+        shutil.copy2(source, destination)
 
 
 def _flush(path: Path) -> None:

@@ -12,6 +12,7 @@ from llmconv.release.manifest import (
     FileDigest,
     Manifest,
     digest_file,
+    is_bookkeeping,
     list_files,
     parse_manifest,
     read_manifest,
@@ -54,11 +55,6 @@ def remote_manifest(store: Store, url: str) -> Manifest:
 def digest_findings(folder: Path, manifest: Manifest) -> list[Finding]:
     """A finding for each file of the folder that is changed, missing or not in the manifest."""
     return compare(manifest, list_files(folder), lambda name: digest_file(folder / name))
-
-
-def is_bookkeeping(name: str) -> bool:
-    """What the Hub adds to a repository, and `git clone` or `hf download` to a copy of one."""
-    return name == ".gitattributes" or name.startswith((".git/", ".cache/huggingface/"))
 
 
 def compare(manifest: Manifest, sizes: Mapping[str, int | None], digest: Callable[[str], FileDigest]) -> list[Finding]:

@@ -1,6 +1,7 @@
 """A model on the Hugging Face Hub, fetched file by file at one commit."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub import errors
+from huggingface_hub.hf_api import RepoFile
 
 from llmconv import progress
 from llmconv.errors import InputError, LlmconvError, MachineError
@@ -32,20 +34,23 @@ class Repository(Location):
                 pool.shutdown(wait=False, cancel_futures=True)
 
 
-def open_repository(repo: str, revision: str | None) -> Repository:
-    """Fetch the config alone. That fixes the commit, so a push during the run cannot mix two versions."""
+def open_repository(repo: str, revision: str | None, anchor: str) -> Repository:
+    """Fetch the file `anchor` alone. That fixes the commit, so a push during the run cannot mix two versions."""
     with _explained(repo, revision):
         try:
-            folder = _download(repo, "config.json", revision).parent
+            folder = _download(repo, anchor, revision).parent
         except errors.RemoteEntryNotFoundError:
             # The other files' names tell what it is instead.
             return Repository(repo, Path(repo), frozenset(huggingface_hub.list_repo_files(repo, revision=revision)))
     try:
         with _explained(repo, revision):
-            names = frozenset(huggingface_hub.list_repo_files(repo, revision=folder.name))
+            tree = huggingface_hub.list_repo_tree(repo, recursive=True, revision=folder.name)
+            files = {entry.path: entry.lfs for entry in tree if isinstance(entry, RepoFile)}
     except LlmconvError as error:
         return Repository(repo, folder, list_folder(folder), folder.name, unlisted=error)
-    return Repository(repo, folder, names, folder.name)
+    # Only large files are listed with a SHA-256, and a gated repository may show asterisks in its place.
+    sha256 = {name: lfs.sha256 for name, lfs in files.items() if lfs and re.fullmatch("[0-9a-f]{64}", lfs.sha256)}
+    return Repository(repo, folder, frozenset(files), folder.name, sha256=sha256)
 
 
 def _download(repo: str, name: str, revision: str | None) -> Path:
@@ -77,7 +82,16 @@ def _explained(repo: str, revision: str | None) -> Iterator[None]:
             "missing-file", f"{repo} lacks a file that the model needs: {cause_of(error)}. Try another --revision."
         ) from error
     except Exception as error:  # the client's transport, and so its exceptions, differ from version to version
-        if isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 401:
+        # Where the cache has no copy, the client raises that it has none, with the Hub's answer as the cause.
+        answers = [each for each in (error, error.__cause__) if isinstance(each, errors.HfHubHTTPError)]
+        status = answers[0].response.status_code if answers else None
+        if status == 403:
+            raise InputError(
+                "hub-forbidden",
+                f"The Hub forbids access to {repo} (403). Check that your token may read this repository, and that "
+                "it is authorised for the organisation.",
+            ) from error
+        if status == 401:
             raise InputError(
                 "hub-token", f"The Hub refused access to {repo}. Sign in again with `hf auth login`, or check HF_TOKEN."
             ) from error

@@ -5,10 +5,11 @@ import os
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from llmconv.errors import InputError, LlmconvError, MachineError
+from llmconv.paths import USE_PUBLISH, as_local, require_utf8, shown
 from llmconv.source.refusals import gguf
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -24,22 +25,26 @@ class Location:
     names: frozenset[str]  # the files on offer, whether or not they have been fetched
     commit: str | None = None
     unlisted: LlmconvError | None = None  # why `names` holds only what the cache has
+    sha256: dict[str, str] = field(default_factory=dict)  # by name, of the files for which the Hub lists it
 
     def fetch(self, names: Iterable[str]) -> None:
         """Bring these files into `folder`."""
 
 
-def locate(model: str | os.PathLike[str], revision: str | None) -> Location:
-    """A folder wins over a Hub id of the same name. A path object is never a Hub id."""
+def locate(model: str | os.PathLike[str], revision: str | None, anchor: str = "config.json") -> Location:
+    """A folder wins over a Hub id of the same name. A path object is never a Hub id.
+
+    From the Hub only the file `anchor` is fetched.
+    """
     text = os.fspath(model)
-    path = Path(os.path.expanduser(text))
+    path = Path(os.path.expanduser(_local(text)))
     try:
         path.stat()
     except PermissionError as error:
         raise _no_permission(path) from error
     except (OSError, ValueError):
         if isinstance(model, str) and _HUB_ID.fullmatch(text):
-            return _locate_on_hub(text, revision)
+            return _locate_on_hub(text, revision, anchor)
         raise _missing_folder(text, path) from None
     if not path.is_dir():
         if path.suffix.lower() == ".gguf":
@@ -48,6 +53,7 @@ def locate(model: str | os.PathLike[str], revision: str | None) -> Location:
     if revision is not None:
         raise InputError("bad-option", f"--revision is for a Hub id, but {path} is a folder. Leave it out.")
     folder = path.resolve()
+    require_utf8(folder)
     return Location(str(folder), folder, list_folder(folder))
 
 
@@ -62,12 +68,24 @@ def list_folder(folder: Path) -> frozenset[str]:
     return frozenset(names)
 
 
-def _locate_on_hub(text: str, revision: str | None) -> Location:
+def _local(text: str) -> Path:
+    if address := re.match(r"(?:https?://(?:huggingface|hf)\.co/|hf://)([\w.-]+/[\w.-]+)", text):
+        raise InputError(
+            "missing-folder", f"There is no folder {text!r}. For a model on the Hub, give its id: {address[1]}."
+        )
+    path = as_local(text)
+    if path is None:
+        advice = f"Download the model, or give its Hub id. {USE_PUBLISH}"
+        raise InputError("missing-folder", f"{shown(text)} is a URL, and not a folder. {advice}")
+    return path
+
+
+def _locate_on_hub(text: str, revision: str | None, anchor: str) -> Location:
     from llmconv.source.hub import open_repository
 
     path = Path(text)
     try:
-        return open_repository(text, revision)
+        return open_repository(text, revision, anchor)
     except LlmconvError as error:
         # `models/gtp2` is a well-formed Hub id, but beside a folder `models` it is more likely a slip.
         looks_local = ("/" in text and os.path.isdir(path.parent)) or _similar_folder(path)
@@ -87,9 +105,7 @@ def _similar_folder(path: Path) -> Path | None:
 
 def _missing_folder(text: str, path: Path, also: str = "") -> InputError:
     advice = "Check the path."
-    if address := re.match(r"https?://(?:huggingface|hf)\.co/([\w.-]+/[\w.-]+)", text):
-        advice = f"For a model on the Hub, give its id: {address[1]}."
-    elif similar := _similar_folder(path):
+    if similar := _similar_folder(path):
         advice = f"Did you mean {similar}?"
     return InputError("missing-folder", f"There is no folder {text!r}{also}. {advice}")
 

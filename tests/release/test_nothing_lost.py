@@ -6,6 +6,7 @@ import os
 import resource
 import shutil
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -93,6 +94,49 @@ def test_stopped_at_every_phase(source, output, tmp_path, strike, outcome, force
             assert convert(source, output, "--check=none", "--force") == (0, "unchecked"), phase
             assert os.listdir(output.parent) == ["out"], phase
     assert samples.contents(source) == before
+
+
+def test_an_interrupt_while_a_writing_thread_starts(source, output):
+    """The order that a busy machine can give: the interrupt finds the main thread still starting a writer, and that
+    writer creates its file just as the emptied staging folder is to be removed."""
+    writing, removing, opened = threading.Event(), threading.Event(), threading.Event()
+    start, steps = threading.Thread.start, []
+
+    def slow_start(thread):
+        start(thread)
+        if "Writing" in steps and writing.wait(60):
+            faults.interrupt()
+
+    def watch(event, path):
+        steps.append(path)
+        if event == "write" and threading.current_thread() is not threading.main_thread() and not writing.is_set():
+            writing.set()
+            removing.wait(0.5)  # in vain, if the run waits for its writers as it should
+            Path(path).parent.mkdir(exist_ok=True)
+            Path(path).touch()
+            opened.set()
+        elif event == "os.rmdir" and path.endswith("staging") and writing.is_set():
+            removing.set()
+            opened.wait(60)
+
+    def work():
+        threading.Thread.start = slow_start
+        return in_child(source, output)()
+
+    assert faults.Child(work, output.parent, watch).outcome() == (130, "interrupted")
+    assert os.listdir(output.parent) == []
+
+
+def test_a_second_interrupt_does_not_cut_the_clearing_short(source, output):
+    steps = []
+
+    def watch(event, path):
+        steps.append(path)
+        if path == "Checking layers" or ("Checking layers" in steps and event == "os.remove"):
+            faults.interrupt()
+
+    assert faults.Child(in_child(source, output), output.parent, watch).outcome() == (130, "interrupted")
+    assert os.listdir(output.parent) == []
 
 
 def mount_small_disk(folder, size):

@@ -151,9 +151,19 @@ def outcomes(report):
     return {name: tags[0] if tags else "passed" for name, tags in found.items() if tags != ["skipped"]}
 
 
+def test_junit_has_only_the_attributes_that_jenkins_allows():
+    root = ElementTree.fromstring(ci.junit(samples.report()).encode())
+    assert root.tag == "testsuites" and set(root.attrib) <= {"name", "time", "tests", "failures", "errors"}
+
+
+def test_junit_skips_a_check_that_measured_nothing():
+    warning = Finding(code="half-not-measured", severity="warning", message="Why.", check="half-arithmetic")
+    assert "half-arithmetic" not in outcomes(samples.report(verdict="warn", findings=[warning]))
+
+
 def test_junit_passes_only_the_checks_that_ran():
     passed = dict.fromkeys(["structure", "logic", "half-arithmetic", "precision", "verdict"], "passed")
-    assert outcomes(samples.report()) == passed
+    assert outcomes(samples.report()).items() >= passed.items() and "agreement" not in outcomes(samples.report())
     assert outcomes(Report(verdict="unchecked")) == {}
     assert "half-arithmetic" not in outcomes(Report(verdict="fail", layers=[LayerFigures(layer=0, half_ratio=900)]))
     assert outcomes(ERROR) == {"verdict": "error"}

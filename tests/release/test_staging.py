@@ -1,5 +1,6 @@
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -163,6 +164,80 @@ def test_what_is_no_artifact_is_never_replaced(tmp_path, name):
     with pytest.raises(InputError, match="never replaced"):
         convert(tmp_path / "out", force=True)
     assert samples.contents(tmp_path) == {name: b"{}"}
+
+
+@pytest.mark.parametrize("names", [["thesis.txt"], ["config.json", "README.md"], ["llmconv-report.html", "a/b.txt"]])
+def test_a_stray_manifest_does_not_make_a_folder_an_artifact(artifact, tmp_path, names):
+    out = tmp_path / "out"
+    for name in names:
+        (out / name).parent.mkdir(parents=True, exist_ok=True)
+        (out / name).write_text("mine")
+    shutil.copy(artifact / MANIFEST, out)
+    before = samples.contents(out)
+    with pytest.raises(InputError, match="never replaced"):
+        convert(out, force=True)
+    assert samples.contents(out) == before
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [(WEIGHT, os.unlink), (WEIGHT, samples.flip), ("llmconv-report.html", os.unlink), ("build.log", Path.touch)],
+)
+def test_a_damaged_artifact_is_still_replaced(artifact, name, damage):
+    damage(artifact / name)
+    convert(artifact, force=True)
+    assert verify(str(artifact)).verdict == "pass"
+
+
+@pytest.mark.parametrize("git", [".git/objects/ab/cd", ".git"], ids=["clone", "worktree"])
+@pytest.mark.parametrize("empty", [False, True])
+def test_a_clone_keeps_its_repository(artifact, git, empty, swap):
+    if empty:
+        shutil.rmtree(artifact)
+    kept = {git: b"history", ".gitattributes": b"*.weight filter=lfs"}
+    for name, content in kept.items():
+        (artifact / name).parent.mkdir(parents=True, exist_ok=True)
+        (artifact / name).write_bytes(content)
+    convert(artifact, force=not empty)
+    record(artifact, ON_DEVICE)
+    assert samples.contents(artifact).items() >= kept.items()
+    assert (verify(str(artifact)).verdict, os.listdir(artifact / "pytorch_model.bin")) == ("pass", ["p0.weight"])
+
+
+def test_a_clone_keeps_its_repository_wherever_the_run_is_killed(tmp_path, swap, quick_seal):
+    output, old = tmp_path / "place/out", samples.artifact(tmp_path / "old", weights=1)
+    (old / ".git").mkdir()
+    (old / ".git/HEAD").write_text("main")
+    states = states_after(faults.kill, lambda: convert(output, force=True), output, old, swap)
+    assert {state.get(".git/HEAD") for state in states} == {b"main"}
+
+
+@pytest.mark.parametrize(
+    "links",
+    [
+        {"source/tokenizer.json": "../artifact/config.json"},
+        {"source/deep/er": "../../artifact/pytorch_model.bin"},
+        {"source/config.json": "../latest/config.json", "latest": "artifact"},
+        {"source/model.safetensors": "../artifact/relay", "artifact/relay": "../elsewhere"},
+    ],
+    ids=["file", "folder", "by another name", "on the way"],
+)
+def test_what_the_source_links_to_is_never_replaced(artifact, tmp_path, links):
+    (tmp_path / "elsewhere").touch()
+    for name, target in links.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).symlink_to(target)
+    before = samples.contents(tmp_path)
+    with pytest.raises(InputError, match="links into it"):
+        convert(artifact, force=True, source=tmp_path / "source")
+    assert samples.contents(tmp_path) == before
+
+
+def test_links_that_outlast_the_old_artifact_are_no_obstacle(artifact, tmp_path):
+    (tmp_path / "latest").symlink_to(artifact)
+    (tmp_path / "loop").symlink_to("loop")
+    convert(artifact, force=True, source=tmp_path)
+    assert verify(str(tmp_path / "latest")).verdict == "pass"
 
 
 def test_a_folder_that_appears_during_the_run_is_kept(tmp_path):

@@ -86,7 +86,7 @@ def test_a_corrupt_manifest_fails(artifact, content):
 
 
 @pytest.mark.parametrize(
-    "name", ["../secret", "/etc/hostname", "a/../../b", "a//b", "./a", "..\\a", "a\0", "", MANIFEST]
+    "name", ["../secret", "/etc/hostname", "a/../../b", "a//b", "./a", "..\\a", "a\0", "", MANIFEST, ".git/config"]
 )
 def test_a_name_outside_the_folder_is_refused(artifact, name):
     edit_manifest(artifact, files={name: {"sha256": "0" * 64, "size": 1}})

@@ -125,6 +125,7 @@ def test_the_cache_serves_when_the_hub_does_not(hub, folder, monkeypatch, how):
         ((401, "RepoNotFound"), InputError, "hub-missing"),
         ((401, "GatedRepo"), InputError, "hub-gated"),
         ((403, "GatedRepo"), InputError, "hub-gated"),
+        ((403, ""), InputError, "hub-forbidden"),
         ((404, "RevisionNotFound"), InputError, "hub-revision"),
         ((429, ""), MachineError, "hub-unreachable"),
         ((500, ""), MachineError, "hub-unreachable"),
@@ -143,6 +144,13 @@ def test_gated_weights_behind_an_open_config(hub):
         hub.failure = 403, "GatedRepo"
 
     assert failure(InputError, REPO, vet=close_the_gate).code == "hub-gated"
+
+
+def test_forbidden_weights_are_no_fault_of_the_network(hub):
+    def forbid(config):
+        hub.failure = 403, ""
+
+    assert failure(InputError, REPO, vet=forbid).code == "hub-forbidden"
 
 
 def test_a_full_cache_disk(hub, monkeypatch):

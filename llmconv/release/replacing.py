@@ -1,0 +1,47 @@
+"""What replacing a folder would destroy, other than an old artifact."""
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from llmconv.release.manifest import MANIFEST, REPORT, SIGNATURE, Manifest, is_bookkeeping, list_files
+
+_MAX_LINKS = 40  # in one path, as Linux has it
+
+
+def foreign_files(folder: Path, manifest: Manifest) -> list[str]:
+    """The files that show a folder to be something else, in which a manifest has strayed. An artifact has none."""
+    sizes = list_files(folder)
+    if manifest.files.keys() <= sizes.keys():
+        return []
+    own = {MANIFEST, SIGNATURE}
+    # Any model has a config.json, so without llmconv's report beside it a listed name alone proves nothing.
+    own |= {name for name, file in manifest.files.items() if REPORT in sizes or sizes.get(name) == file.size}
+    return sorted(name for name in sizes.keys() - own if not is_bookkeeping(name))
+
+
+def first_dependent(inputs: Iterable[Path], folder: Path) -> Path | None:
+    """The first of these files, or of the links below these folders, that needs something inside `folder`."""
+    for given in inputs:
+        for path in (given, *_links_below(given, folder)):
+            if any(folder in step.parents for step in _steps(path.absolute())):
+                return path
+    return None
+
+
+def _links_below(top: Path, passed_over: Path) -> Iterator[Path]:
+    for parent, folders, files in os.walk(os.path.realpath(top)):
+        yield from (Path(parent, name) for name in (*folders, *files) if os.path.islink(Path(parent, name)))
+        folders[:] = [name for name in folders if name != ".git" and Path(parent, name) != passed_over]
+
+
+def _steps(path: Path) -> Iterator[Path]:
+    """Every entry that resolving a path visits. The end alone would miss a link that lies on the way."""
+    here, ahead, links = Path("/"), list(path.parts), 0
+    while ahead and links <= _MAX_LINKS:
+        step = Path(os.path.normpath(here / ahead.pop(0)))
+        yield step
+        if os.path.islink(step):
+            ahead[:0], links = step.readlink().parts, links + 1
+        else:
+            here = step
