@@ -50,11 +50,14 @@ class Rewrite(BaseModel):
 class SourceIdentity(BaseModel):
     """Which checkpoint an artifact was made from."""
 
+    model_config = ConfigDict(protected_namespaces=())  # or pydantic before 2.10 warns about `model_type`
+
     location: str  # a Hub id, or a folder's absolute path
     revision: str | None = None  # the commit, for a Hub id
     model_type: str
     config_sha256: str
     files: dict[str, int]  # each weight file that was read, and its size
+    sha256: dict[str, str] = {}  # of each file that was read or copied; a conversion fills it in
 
 
 class StageError(BaseModel):
@@ -96,7 +99,10 @@ class Report(BaseModel):
     """All that is known of an artifact. `docs/commands.md` describes the fields."""
 
     verdict: Verdict
+    verdict_time: str | None = None  # ISO 8601, in UTC
     artifact: str | None = None
+    label: str | None = None  # the release's name, from `publish --label`
+    signature: Literal["verified", "unverified"] | None = None  # from `verify` and `publish`, if it has one
     evidence: list[Level] = []
     runtime_class: str | None = None
     first_fault: Place | None = None

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import shutil
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,6 +14,7 @@ from llmconv import progress
 from llmconv.convert.plan import Plan, WeightFile
 from llmconv.release.manifest import FileDigest
 from llmconv.source.checkpoint import Checkpoint
+from llmconv.threads import Pool
 
 THREADS = 4
 BYTES_IN_FLIGHT = 420 * 2**20  # of output; a larger file is written alone
@@ -32,7 +33,7 @@ def write(plan: Plan, checkpoint: Checkpoint, folder: Path) -> dict[str, FileDig
 
     digests: dict[str, FileDigest] = {}
     running: dict[Future[FileDigest], WeightFile] = {}
-    with progress.step("Writing", plan.size) as advance, ThreadPoolExecutor(THREADS) as pool:
+    with progress.step("Writing", plan.size) as advance, Pool(THREADS) as pool:
 
         def finish_one() -> None:
             for future in wait(running, return_when=FIRST_COMPLETED).done:

@@ -4,8 +4,8 @@ from typing import Literal
 
 import torch
 
+from llmconv.paths import Where
 from llmconv.pipeline.conversion import convert
-from llmconv.pipeline.request import Where
 from llmconv.report import Report
 
 

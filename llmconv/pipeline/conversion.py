@@ -9,10 +9,11 @@ from llmconv.convert.repairs import Repairs
 from llmconv.convert.writer import side_files
 from llmconv.dtypes import long_name
 from llmconv.errors import ArtifactError, machine_faults
+from llmconv.paths import Where
 from llmconv.pipeline.building import Builder, require_machine
 from llmconv.pipeline.freshness import is_up_to_date
 from llmconv.pipeline.reporting import conclude
-from llmconv.pipeline.request import Request, Where, take_request
+from llmconv.pipeline.request import Request, take_request
 from llmconv.policies.binding import Source, open_source
 from llmconv.release.manifest import REPORT
 from llmconv.release.seal import seal

@@ -7,9 +7,10 @@ from typing import Any
 from llmconv.convert.repairs import read_repairs
 from llmconv.errors import ArtifactError, InputError, UnsupportedError, machine_faults
 from llmconv.options import Options, given_fields, loading_keywords
+from llmconv.paths import Where, local_path, require_utf8
 from llmconv.pipeline.recording import record_if_due
 from llmconv.pipeline.reporting import conclude
-from llmconv.pipeline.request import Where, take_check_options
+from llmconv.pipeline.request import take_check_options
 from llmconv.policies.binding import Source, open_source
 from llmconv.release.manifest import MANIFEST, Manifest, read_manifest
 from llmconv.release.verify import digest_findings
@@ -28,7 +29,8 @@ def recheck(
     artifact: Where, source: Where | None, revision: str | None, strict: bool, record: bool, **keywords: Any
 ) -> Report:
     """Compares a folder with its source. `keywords` are the command's other flags. A failure is the verdict."""
-    folder, check_options = Path(artifact), take_check_options(keywords)
+    folder, check_options = local_path(artifact, "validate"), take_check_options(keywords)
+    require_utf8(folder.resolve())
     given = given_fields(loading_keywords() | {"max_kl": ("max_kl",)}, keywords, "validate")
     if check_options.level == "none":
         raise InputError("bad-option", "validate has nothing to do with --check none. `llmconv verify` checks digests.")
@@ -53,11 +55,11 @@ def recheck(
             [*findings, Finding(code=error.code, severity="error", message=error.message, check="structure")]
         )
         return report.model_copy(update={"artifact": str(folder.resolve()), "source": opened.checkpoint.identity})
-    report = _checked(tested, check_options, findings)
+    report = judged(_checked(tested, check_options, findings), strict=strict)
     if manifest and record:
         report.findings.append(record_if_due(folder, report, manifest))
     report.artifact, report.load_lines = str(folder.resolve()), tested.plan.load_lines(str(folder))
-    return judged(report, strict=strict)
+    return report
 
 
 def _recorded_options(folder: Path, manifest: Manifest, given: Mapping[str, Any]) -> Options:

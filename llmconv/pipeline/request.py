@@ -1,16 +1,14 @@
 """Sorts a command's keywords into what they bear on: the target, the checks, the machine and the output."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from llmconv.options import TARGET_OPTIONS
+from llmconv.paths import local_path, require_utf8
 from llmconv.targets.runtime import Machine
 from llmconv.validate.options import CheckOptions
 from llmconv.validate.prompts import read_prompts
-
-Where = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -28,17 +26,19 @@ class Request:
 def take_machine(keywords: dict[str, Any]) -> Machine:
     """Removes each `NAME_python` from `keywords`."""
     named = {name: keywords.pop(f"{name}_python", None) for name in TARGET_OPTIONS}
-    return Machine({name: Path(python) for name, python in named.items() if python is not None})
+    return Machine({name: local_path(path, f"--{name}-python") for name, path in named.items() if path is not None})
 
 
 def take_check_options(keywords: dict[str, Any]) -> CheckOptions:
     """Removes the options of the checks from `keywords`."""
     level, prompts, thorough = (keywords.pop(name) for name in ("check", "prompts", "thorough"))
-    return CheckOptions(level, [] if prompts is None else read_prompts(Path(prompts)), thorough, take_machine(keywords))
+    prompts = [] if prompts is None else read_prompts(local_path(prompts, "--prompts"))
+    return CheckOptions(level, prompts, thorough, take_machine(keywords))
 
 
 def take_request(keywords: dict[str, Any]) -> Request:
     """Removes from `keywords` all but the source's and the target's own."""
-    output = keywords.pop("output")
+    if (output := keywords.pop("output")) is not None:
+        require_utf8(output := local_path(output, "-o"))
     switches = {name: keywords.pop(name) for name in ("repair", "strict", "dry_run", "force")}
-    return Request(None if output is None else Path(output), take_check_options(keywords), **switches)
+    return Request(output, take_check_options(keywords), **switches)
