@@ -1,4 +1,9 @@
-"""The header of a safetensors file. The library gives no offsets, and maps a file only as a whole."""
+"""The header of a safetensors file.
+
+`safe_open` is no substitute (benchmarks/readers.py, 12 GB). Kept open, it holds 4.3 GB where this holds 0.4. Reopened
+for each tensor it is as quick, but it maps the whole file, and so fails on one that is larger than memory. Its `pread`
+backend took 13 times as long. Its errors name no tensor and no size.
+"""
 
 import json
 from pathlib import Path

@@ -1,4 +1,8 @@
-"""The header of a `torch.save` file. `torch.load` would hold a file in the old format whole."""
+"""The header of a `torch.save` file.
+
+`torch.load(mmap=True, weights_only=True)` is no substitute (benchmarks/readers.py, 12 GB). It holds 4.3 GB where this
+holds 0.4, or takes 4 times as long if it is called for each tensor. It cannot map a file in the old format.
+"""
 
 import io
 import math
