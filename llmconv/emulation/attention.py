@@ -20,10 +20,18 @@ class Step:
     mask: Tensor  # [rows, slots], bool: the cached tokens and the new ones, False on padding
     start: int  # the first new token's slot
     prompt_length: int  # slots from here on are decoded one by one
+    sparse: Tensor | None = None  # in a row that skips slots, each token's own; the fields above then count tokens
 
     def slots(self) -> Tensor:
         """The slots of the new tokens."""
-        return torch.arange(self.start, self.mask.shape[1], device=self.mask.device)
+        return self._slots(self.start, self.mask.shape[1])
+
+    def distances(self, low: int, high: int) -> Tensor:
+        """[queries, keys]: how far back each of the first `high` tokens lies from tokens `low` to `high`."""
+        return self._slots(low, high)[:, None] - self._slots(0, high)
+
+    def _slots(self, low: int, high: int) -> Tensor:
+        return torch.arange(low, high, device=self.mask.device) if self.sparse is None else self.sparse[low:high]
 
 
 def positions_of(mask: Tensor) -> Tensor:
