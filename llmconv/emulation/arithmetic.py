@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-HEAD_BLOCK = 2**23  # elements of an output head that are held in f32 at a time
+from llmconv.products import product
+
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_erf": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
@@ -39,8 +40,8 @@ class Arithmetic:
         return float(torch.tensor(value).to(self.dtype))
 
     def product(self, left: Tensor, right: Tensor) -> Tensor:
-        """Multiplies two matrices in f32, and does not round the result."""
-        return _tf32(left) @ _tf32(right) if self.tf32 else left @ right
+        """Multiplies two matrices in f32, and does not round the result. `right` may be in its stored dtype."""
+        return product(_tf32(left), _tf32(right.float())) if self.tf32 else product(left, right)
 
     def linear(self, values: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
         """Multiplies by `matrix` [in, out], rounds, and then adds the bias and rounds again."""
@@ -67,5 +68,4 @@ def activate(values: Tensor, name: str) -> Tensor:
 
 def head_product(hidden: Tensor, head: Tensor) -> Tensor:
     """f32 logits from a head [vocab, width] that stays in its stored dtype."""
-    rows = max(1, HEAD_BLOCK // head.shape[1])
-    return torch.cat([F.linear(hidden, block.to(hidden)) for block in head.split(rows)], -1)
+    return product(hidden, head.T)

@@ -5,7 +5,7 @@ held whole, and only the products that are summed across ranks are cut.
 """
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from math import inf
 
 import torch
@@ -15,6 +15,20 @@ from llmconv.emulation.arithmetic import Arithmetic, activate, head_product, nor
 from llmconv.emulation.attention import Cache, Step, rotary_terms, rotate_half
 from llmconv.emulation.emulator import Emulator, LayerState, Weights
 from llmconv.reference.outputs import LayerOutputs
+
+
+class LayerWeights(Weights):
+    """One layer's weights. Those of its experts are read at each use and not kept, since they are most of a model."""
+
+    def __init__(self, held: Weights, experts: Mapping[str, Callable[[], Tensor]], device: torch.device) -> None:
+        super().__init__(held)
+        self._experts, self._device = experts, device
+        for read in experts.values():
+            read()  # a missing or misshapen tensor shows now, whichever experts the tokens go to
+
+    def __missing__(self, key: str) -> Tensor:
+        """An expert's matrix, in its stored dtype."""
+        return self._experts[key]().to(self._device)
 
 
 class DecoderEmulator(Emulator):

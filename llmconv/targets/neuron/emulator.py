@@ -4,6 +4,7 @@ The graphs accumulate products and all-reduces in f32.
 """
 
 import bisect
+from functools import partial
 from math import inf
 
 import torch
@@ -11,8 +12,8 @@ from torch import Tensor
 
 from llmconv.dtypes import TORCH_DTYPES
 from llmconv.emulation.arithmetic import Arithmetic, normalise
-from llmconv.emulation.attention import Step, alibi_slopes, distances, positions_of, query_blocks
-from llmconv.emulation.decoder import DecoderEmulator
+from llmconv.emulation.attention import Step, alibi_slopes, positions_of, query_blocks
+from llmconv.emulation.decoder import DecoderEmulator, LayerWeights
 from llmconv.emulation.emulator import LayerState, Weights
 from llmconv.emulation.traits import CENTRE_HEAD, CENTRE_KEYS, Traits
 from llmconv.policies.roles import place_of
@@ -57,7 +58,10 @@ class NeuronEmulator(DecoderEmulator):
         return {role: lazy.load(torch.float32) for role, lazy in roles if place_of(role, None).stage == stage}
 
     def load_layer(self, index: int) -> Weights:
-        return {role: self._f32(lazy.load(torch.float32)) for role, lazy in self.files.layer(index).items()}
+        reads = {role: partial(lazy.load, torch.float32) for role, lazy in self.files.layer(index).items()}
+        experts = {role: read for role, read in reads.items() if role.startswith("expert")}
+        held = {role: self._f32(read()) for role, read in reads.items() if role not in experts}
+        return LayerWeights(held, experts, self.device)
 
     def embed(self, non_layer: Weights, ids: Tensor, positions: Tensor, arithmetic: Arithmetic) -> Tensor:
         """Embeds in f32, as the library does on the host, and rounds once."""
@@ -97,7 +101,7 @@ class NeuronEmulator(DecoderEmulator):
                 if self.spec.positions == "alibi":
                     slopes = alibi_slopes(self.spec.heads).to(scores)[:, None, None]
                     scores = arithmetic.round_unwatched(scores + slopes * positions_of(mask)[:, None, None, :high])
-                back = distances(low, high, scores.device)
+                back = step.distances(low, high)
                 visible = (back >= 0) & mask[:, None, None, :high]
                 if window:  # a prompt graph sees one token too many (sparse_attn_utils.py)
                     visible = visible & (back < window + prompt)
@@ -167,7 +171,7 @@ class NeuronEmulator(DecoderEmulator):
 
         pieces = max(degree, spec.experts)
         width = -(-spec.experts * spec.intermediate // pieces)
-        total, partial = torch.zeros_like(tokens), torch.zeros_like(tokens)
+        total, own = torch.zeros_like(tokens), torch.zeros_like(tokens)
         for piece in range(pieces):
             routed, choice = (chosen == piece * spec.experts // pieces).nonzero(as_tuple=True)
             gate, up, down = (
@@ -178,9 +182,9 @@ class NeuronEmulator(DecoderEmulator):
                 self._activated(arithmetic.linear(inputs, gate.T), arithmetic) * arithmetic.linear(inputs, up.T)
             )
             update = arithmetic.round(arithmetic.linear(units, down) * shares[routed, choice, None])
-            partial[routed] = arithmetic.round(partial[routed] + update)
+            own[routed] = arithmetic.round(own[routed] + update)
             if (piece + 1) % (pieces // degree) == 0:
-                total, partial = total + partial, torch.zeros_like(tokens)
+                total, own = total + own, torch.zeros_like(tokens)
         return arithmetic.round(total)
 
     def _expert_units(self, weights: Weights, part: str, low: int, high: int) -> Tensor:
