@@ -16,6 +16,10 @@ PRODUCT_NAME = Path("/sys/devices/virtual/dmi/id/product_name")  # on EC2, the i
 COMPILER = "neuronx-cc"  # the name of both the package and its program
 COMPILER_PACKAGES = (COMPILER, "libneuronxla", "torch-neuronx")
 COMPILER_LOG = "log-neuron-cc.txt"
+NO_DEVICE = (
+    "This machine has no Neuron device. Use an Inferentia or Trainium instance with the aws-neuronx-dkms driver, "
+    "and in a container pass /dev/neuron* through."
+)
 
 
 def local_chips() -> int:

@@ -36,10 +36,7 @@ class Environment:
         """Why graphs cannot run on Neuron cores here, or None if they can."""
         if local_cores():
             return self.compiler_obstacle()
-        return self.obstacle or (
-            "This machine has no Neuron device. Use an Inf2 or Trn1 instance with the aws-neuronx-dkms driver, "
-            "and in a container pass /dev/neuron* through."
-        )
+        return self.obstacle or neuron_sdk.NO_DEVICE
 
 
 def local_cores() -> int:

@@ -15,26 +15,23 @@ from llmconv.options import Level
 from llmconv.policies.spec import Spec
 from llmconv.processes.connection import Connection
 from llmconv.release.manifest import COMPILED
-from llmconv.serving.backend import CpuBackend
-from llmconv.serving.greedy import greedy
 from llmconv.targets import neuron_sdk
 from llmconv.targets.instances import GIB, INFERENTIA2, memory_obstacle
+from llmconv.targets.library import COMPILE_TIMEOUT, LOAD_TIMEOUT, Library, LibraryEngine
 from llmconv.targets.neuron import environment
 from llmconv.targets.neuron.classes import CLASSES, token_buckets
 from llmconv.targets.neuron.costs import device_seconds, graph_bytes, graph_seconds
-from llmconv.targets.neuron.engine import LibraryEngine
 from llmconv.targets.neuron.files import read_settings
 from llmconv.targets.neuron.instances import core_bytes
 from llmconv.targets.neuron.loading import Recipe, oldest_transformers, recipe_for, saves_graphs
 from llmconv.targets.neuron.options import NeuronOptions
-from llmconv.targets.runtime import Observed, RealRuntime, Run
-
-LOAD_TIMEOUT = 60 * 60
-COMPILE_TIMEOUT = 12 * 60 * 60  # for one graph
+from llmconv.targets.runtime import Run
 
 
-class NeuronLibrary(RealRuntime):
+class NeuronLibrary(Library):
     """The levels `graph` and `device`, in the environment of `python`."""
+
+    cpu_title = "Interpreting the library's graphs"
 
     def __init__(self, python: Path | None) -> None:
         self.python = python
@@ -79,13 +76,8 @@ class NeuronLibrary(RealRuntime):
     def seconds(self, level: Level, spec: Spec, options: NeuronOptions, runs: list[Run]) -> float:
         return (device_seconds if level == "device" else graph_seconds)(spec, options, runs)
 
-    def observe(self, level: Level, folder: Path, options: NeuronOptions, runs: list[Run]) -> Observed:
-        passes = 2 if level == "device" else 1
-        tokens = passes * sum(run.positions[-1] + 1 for run in runs)
-        title = "Running on Neuron cores" if level == "device" else "Interpreting the library's graphs"
-        with self.engine(level, folder, options) as engine, progress.step(title, tokens) as advance:
-            first, *again = [[engine.play(run, advance) for run in runs] for _ in range(passes)]
-        return Observed(first, again[0] if again else None, engine.details)
+    def spec_in(self, folder: Path) -> Spec:
+        return read_settings(folder)[1]
 
     @contextmanager
     def engine(self, level: Level, folder: Path, options: NeuronOptions) -> Iterator[LibraryEngine]:
@@ -98,14 +90,6 @@ class NeuronLibrary(RealRuntime):
                 else:
                     details = self._load_on_interpreter(worker, recipe, location)
             yield LibraryEngine(worker, details)
-
-    def generate(self, folder: Path, options: NeuronOptions, ids: list[int], count: int) -> list[int]:
-        _, spec = read_settings(folder)
-        if obstacle := self.obstacle("device", spec, options):
-            advice = "To run the artifact without Neuron cores, use --backend emulator."
-            raise MachineError("no-neuron", f"{obstacle} {advice}")
-        with self.engine("device", folder, options) as engine:
-            return greedy(CpuBackend(engine, spec), folder, options, ids, count, rows=options.batch_size)
 
     def compile_obstacle(self, runtime_class: str, options: NeuronOptions) -> str | None:
         model_class = next(each for each in CLASSES.values() if each.name == runtime_class)

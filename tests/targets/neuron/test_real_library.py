@@ -15,7 +15,7 @@ import llmconv
 from llmconv.errors import ArtifactError, MachineError
 from llmconv.pipeline.completion import complete
 from llmconv.processes.connection import Connection
-from llmconv.targets.neuron.engine import LibraryEngine
+from llmconv.targets.library import LibraryEngine
 from llmconv.targets.neuron.environment import WORKER
 from llmconv.targets.neuron.runtime import NeuronLibrary
 from llmconv.targets.runtime import Run
