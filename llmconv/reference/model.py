@@ -8,24 +8,28 @@ right, where causal attention cannot see it.
 import copy
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, DynamicCache
 
-from llmconv.reference.modes import HalfMode, ScoreJitter
+from llmconv.products import product
+from llmconv.reference.modes import FastProducts, HalfMode, ScoreJitter
 from llmconv.reference.observing import Branches, holds_matrix
 from llmconv.reference.outputs import LayerOutputs
 from llmconv.reference.patching import replaced, stubbed, substituted
 from llmconv.reference.rounding import EXACT, UNROUNDED, Casts, Rounding, Substitution, through
-from llmconv.reference.weights import StoredWeights
+from llmconv.reference.weights import Experts, StoredWeights
 
 CHUNK = 512  # tokens in a call; longer rows go through the KV cache, so memory stays linear in their length
-HEAD_BLOCK = 2**23  # elements of the head that are held in f32 at a time
+HEAD_BLOCK = 2**23  # elements of the head that are rounded at a time
+WIDE = 512  # channels from which `FastProducts` saves more than it costs
+
+Mode = HalfMode | ScoreJitter | None
 
 
 class _Reached(Exception):
@@ -68,6 +72,7 @@ class Reference:
         self._arguments = inspect.signature(self.model.base_model.forward).parameters
         self._branches: dict[int, Branches] = {}
         self._returns_tuples = False
+        self._fast = config.hidden_size >= WIDE or any(weight.dim() == 3 for weight in self.model.parameters())
         self._fill(self._small)
 
     @contextmanager
@@ -99,7 +104,7 @@ class Reference:
 
     @contextmanager
     def loaded(self, index: int) -> Iterator[None]:
-        """Gives one layer its weights, in f32, for the length of the block."""
+        """Gives one layer its weights for the length of the block: in f32, but for experts, which stay on disk."""
         modules = list(self.layers[index].modules())
         self._fill(modules)
         try:
@@ -109,12 +114,16 @@ class Reference:
                 setattr(module, name, nn.Parameter(weight.to("meta"), requires_grad=False))
 
     def round_layer(self, index: int, rounding: Rounding) -> bool:
-        """Rounds the loaded layer's weights, and returns whether any value changed."""
+        """Rounds the loaded layer's weights, and returns whether any value may have changed."""
         changed = False
         for module, name, weight in _parameters(list(self.layers[index].modules())):
             casts = _casts(module, rounding)
             stored = {self._dtypes[key] for key in self._weights.keys(f"{self._names[module]}.{name}")}
-            if any(stored != {cast} and cast != torch.float32 for cast in casts):
+            if all(stored == {cast} or cast == torch.float32 for cast in casts):
+                continue
+            if isinstance(experts := getattr(module, name), Experts):
+                experts.casts, changed = casts, True
+            else:
                 rounded = through(weight, casts).float()
                 changed = changed or not torch.equal(rounded, weight)
                 weight.data = rounded
@@ -126,16 +135,26 @@ class Reference:
         hidden: Tensor,
         mask: Tensor,
         substitution: Substitution = EXACT,
-        mode: HalfMode | ScoreJitter | None = None,
+        mode: Mode = None,
         attention: Tensor | None = None,
+        slots: Tensor | None = None,
     ) -> LayerOutputs:
-        """Runs a loaded layer. Where `attention` is given, the rest of the layer goes on from it."""
-        layer, pads = self.layers[index], (~mask).sum(1).tolist()
+        """Runs a loaded layer. Where `attention` is given, the rest of the layer goes on from it.
+
+        With `slots`, the columns stand at those slots of longer rows whose other tokens are hidden. That is right
+        only where `proof.skips_slots` says so.
+        """
+        layer, pads = self.layers[index], (~mask).sum(1).tolist() if slots is None else []
         if index not in self._branches:
             self._branches[index] = Branches.of(layer, lambda: self._run_layer(index, hidden[:1, :1], None))
-        given = None if attention is None else _rolled(attention, pads, -1).split(self.chunk, 1)
+        chunk = self.chunk if slots is None else len(slots)
+        given = None if attention is None else _rolled(attention, pads, -1).split(chunk, 1)
+        hidden = _rolled(hidden, pads, -1).to(mode.dtype if mode else torch.float32)
         with self._branches[index].watched(given) as seen, substituted(layer.modules(), substitution):
-            outputs = self._run_layer(index, _rolled(hidden, pads, -1).to(mode.dtype if mode else torch.float32), mode)
+            if slots is None:
+                outputs = self._run_layer(index, hidden, mode)
+            else:
+                outputs = [self._run_sparse(index, hidden, mask, slots, mode)]
         chunks = seen | {"output": outputs}
         return LayerOutputs(**{name: _rolled(torch.cat(parts, 1).float(), pads, 1) for name, parts in chunks.items()})
 
@@ -146,14 +165,12 @@ class Reference:
         bias = weight.new_zeros(()) if self._head.bias is None else self._read(self._head, "bias")
 
         def logits(hidden: Tensor, rounding: Rounding = UNROUNDED, substitution: Substitution = EXACT) -> Tensor:
-            def held(values: Tensor) -> Tensor:
-                return through(values, rounding.head).float()
-
             def project(values: Tensor) -> Tensor:
                 blocks = weight.split(max(1, HEAD_BLOCK // weight.shape[1]))
-                return torch.cat([F.linear(values, held(block)) for block in blocks], -1) + held(bias)
+                return torch.cat([product(values, through(block, rounding.head).T) for block in blocks], -1) + offset
 
             self._fill(self._small, rounding)
+            offset = through(bias, rounding.head).float()
             rows = hidden[:, None]
             stubs = stubbed(self.layers, self._as_layer_result(rows))
             with stubs, replaced(self._head, "forward", project), substituted(self._small, substitution):
@@ -162,52 +179,92 @@ class Reference:
 
         yield logits
 
-    def _run_layer(self, index: int, hidden: Tensor, mode: HalfMode | ScoreJitter | None) -> list[Tensor]:
-        """The layer's output for each chunk of `hidden`, with the other arguments that the model gives it."""
-        layer = self.layers[index]
-        outputs: list[Tensor] = []
-        chunks, forward = hidden.split(self.chunk, 1), layer.forward
-
-        def run(_: Tensor, *args: Any, **kwargs: Any) -> None:
-            output = forward(chunks[len(outputs)], *args, **kwargs)
-            self._returns_tuples = isinstance(output, tuple)
-            outputs.append(output[0] if self._returns_tuples else output)
-            raise _Reached
-
+    def _run_layer(self, index: int, hidden: Tensor, mode: Mode) -> list[Tensor]:
+        """The layer's output for each chunk of `hidden`."""
+        outputs, chunks = [], hidden.split(self.chunk, 1)
         cache = DynamicCache() if len(chunks) > 1 else None
-        with ExitStack() as stack:
-            stack.enter_context(stubbed(self.layers[:index], self._as_layer_result(hidden)))
-            stack.enter_context(replaced(layer, "forward", run))
-            for number, chunk in enumerate(chunks):
-                rows, tokens = chunk.shape[:2]
-                positions = torch.arange(tokens, device=self.device).expand(rows, -1) + number * self.chunk
-                with mode or nullcontext(), suppress(_Reached):
-                    self._forward(self.model.base_model, positions, cache, inputs_embeds=self._blank(chunk))
-                if cache is not None and index:  # the model asks the first layer's cache how far it has come
-                    cache.update(chunk[:, None, :, :1], chunk[:, None, :, :1], 0)
+        for number, chunk in enumerate(chunks):
+            rows, tokens = chunk.shape[:2]
+            positions = torch.arange(tokens, device=self.device).expand(rows, -1) + number * self.chunk
+            mask = positions.new_ones(rows, number * self.chunk + tokens)
+            outputs.append(self._call(index, chunk, *self._layer_arguments(index, positions, mask, cache), mode))
+            if cache is not None and index:  # the model asks the first layer's cache how far it has come
+                cache.update(chunk[:, None, :, :1], chunk[:, None, :, :1], 0)
         return outputs
 
-    def _forward(self, model: Any, positions: Tensor, cache: Any = None, **inputs: Any) -> Any:
+    def _run_sparse(self, index: int, hidden: Tensor, mask: Tensor, slots: Tensor, mode: Mode) -> Tensor:
+        """The model makes the attention mask of each unbroken run of slots, as if all before it were in its cache."""
+        pads = (~mask).sum(1, keepdim=True)
+        positions, runs = (slots - pads).clamp(min=0), []
+        breaks = (slots.diff() > 1).nonzero().flatten() + 1
+        for run in torch.arange(len(slots), device=self.device).tensor_split(breaks.tolist()):
+            first, end = int(slots[run[0]]), int(slots[run[-1]]) + 1
+            cache, blank = DynamicCache(), hidden.new_zeros(len(mask), 1, first, 1)
+            cache.update(blank, blank, 0)
+            real = (torch.arange(end, device=self.device) >= pads).long()
+            args, kwargs = self._layer_arguments(index, positions[:, run], real, cache)
+            (whole,) = filter(_is_mask, [*args, *kwargs.values()])
+            runs.append(whole[..., slots.clamp(max=end - 1)].masked_fill(slots >= end, torch.finfo(whole.dtype).min))
+        own = torch.cat(runs, 2)
+        args, kwargs = self._layer_arguments(index, positions, mask.long())
+        args = [own if _is_mask(value) else value for value in args]
+        return self._call(index, hidden, args, {k: own if _is_mask(v) else v for k, v in kwargs.items()}, mode)
+
+    def _layer_arguments(
+        self, index: int, positions: Tensor, mask: Tensor, cache: Any = None
+    ) -> tuple[list[Any], dict[str, Any]]:
+        """What the model gives a layer besides its input: the attention mask, rotary tables and so on."""
+        found = []
+
+        def record(_: Tensor, *args: Any, **kwargs: Any) -> None:
+            found.append((list(args), kwargs))
+            raise _Reached
+
+        blank = self._blank(positions)
+        with (
+            stubbed(self.layers[:index], self._as_layer_result(blank)),
+            replaced(self.layers[index], "forward", record),
+            suppress(_Reached),
+        ):
+            self._forward(self.model.base_model, positions, mask, cache, inputs_embeds=blank)
+        return found[0]
+
+    def _call(self, index: int, hidden: Tensor, args: list[Any], kwargs: dict[str, Any], mode: Mode) -> Tensor:
+        with FastProducts() if self._fast else nullcontext(), mode or nullcontext():
+            output = self.layers[index](hidden, *args, **kwargs)
+        self._returns_tuples = isinstance(output, tuple)
+        return output[0] if self._returns_tuples else output
+
+    def _forward(
+        self, model: Any, positions: Tensor, mask: Tensor | None = None, cache: Any = None, **inputs: Any
+    ) -> Any:
         if "position_ids" in self._arguments:
             inputs["position_ids"] = positions
         if cache is not None:  # transformers 5 renamed this argument
             inputs["cache" if "cache" in self._arguments else "past_key_values"] = cache
-        mask = torch.ones(len(positions), int(positions[0, -1]) + 1 if cache is not None else positions.shape[1])
-        return model(attention_mask=mask.to(positions), use_cache=cache is not None, **inputs)
+        mask = torch.ones_like(positions) if mask is None else mask
+        return model(attention_mask=mask, use_cache=cache is not None, **inputs)
 
     def _as_layer_result(self, hidden: Tensor) -> Any:
         return (hidden,) if self._returns_tuples else hidden
 
-    def _blank(self, hidden: Tensor) -> Tensor:
-        return hidden.new_zeros(*hidden.shape[:2], self._embedding.embedding_dim)
+    def _blank(self, tokens: Tensor) -> Tensor:
+        return torch.zeros(*tokens.shape[:2], self._embedding.embedding_dim, device=self.device)
 
     def _fill(self, modules: list[nn.Module], rounding: Rounding = UNROUNDED) -> None:
-        for module, name, _ in _parameters(modules):
-            values = through(self._read(module, name), _casts(module, rounding))
-            setattr(module, name, nn.Parameter(values.float(), requires_grad=False))
+        for module, name, weight in _parameters(modules):
+            if weight.dim() == 3:  # an entry of the module's own dict outranks the parameter
+                vars(module)[name] = Experts(partial(self._read, module, name))
+            else:
+                values = through(self._read(module, name), _casts(module, rounding))
+                setattr(module, name, nn.Parameter(values.float(), requires_grad=False))
 
-    def _read(self, module: nn.Module, name: str) -> Tensor:
-        return self._weights.read(f"{self._names[module]}.{name}").to(self.device)
+    def _read(self, module: nn.Module, name: str, expert: int | None = None) -> Tensor:
+        return self._weights.read(f"{self._names[module]}.{name}", expert).to(self.device)
+
+
+def _is_mask(argument: Any) -> bool:
+    return isinstance(argument, Tensor) and argument.dim() == 4
 
 
 def _parameters(modules: list[nn.Module]) -> list[tuple[nn.Module, str, nn.Parameter]]:

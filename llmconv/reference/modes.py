@@ -1,4 +1,4 @@
-"""Ways of running transformers' own code that show how much rounding alone moves its results."""
+"""Ways of running transformers' own code: faster, or so as to show how much rounding alone moves its results."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from llmconv.products import product
+
 _STORED = {F.linear, torch.addmm, F.layer_norm}
 _ATTENTION = {torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.bmm, torch.baddbmm, Tensor.baddbmm}
 
@@ -16,6 +18,19 @@ def jittered(values: Tensor, size: float = 2**-23) -> Tensor:
     """Moves each value by about one f32 rounding, in the same way on every call."""
     noise = torch.randn(values.shape, generator=torch.Generator().manual_seed(0))
     return values * (1 + size * noise.to(values.device))
+
+
+class FastProducts(TorchFunctionMode):
+    """Multiplies by weights through `product`, which is quicker and takes them in their stored dtype."""
+
+    def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if kwargs or func not in (F.linear, torch.addmm, Tensor.__matmul__):
+            return func(*args, **kwargs or {})
+        if func is F.linear:
+            values, matrix, bias = args[0], args[1].T, args[2] if args[2:] else None
+        else:
+            bias, values, matrix = args if func is torch.addmm else (None, *args)
+        return product(values, matrix) if bias is None else product(values, matrix) + bias
 
 
 class ScoreJitter(TorchFunctionMode):

@@ -20,7 +20,10 @@ from llmconv.source.files import cause_of
 TOKENS, CHUNK = 9, 6  # past the shrunken window, and in two calls, so that the KV cache is used
 TOLERANCE = 1e-4  # relative; both sides run the same code, and differ only in the order of their sums
 
-_proven: set[str] = set()  # shrunken configs, as JSON
+SPARSE = (0, 1, 2, 6, 7, 8)  # slots on both sides of the shrunken window's edge
+
+Stages = Iterator[tuple[str, Tensor, Tensor]]  # each one's name, and what the reference and the ordinary pass gave
+_obstacles: dict[tuple[str, bool], str | None] = {}  # by shrunken config, as JSON
 
 
 def open_reference(checkpoint: Checkpoint, device: torch.device) -> Reference:
@@ -35,38 +38,54 @@ def open_reference(checkpoint: Checkpoint, device: torch.device) -> Reference:
     return Reference(checkpoint.config, dtypes, checkpoint.read, device)
 
 
+def skips_slots(config: Any) -> bool:
+    """Whether the reference is right on rows that skip slots. It is not where a layer keeps a window of its own."""
+    return obstacle(config, sparse=True) is None
+
+
 @torch.no_grad()
-def obstacle(config: Any) -> str | None:
+def obstacle(config: Any, sparse: bool = False) -> str | None:
     """Where the reference parts from an ordinary forward pass on a small model like this one, or None."""
     try:
         small = shrunken(config)
-        if (settings := small.to_json_string(use_diff=False)) in _proven:
-            return None
-        for stage, found, expected in _stages(small):
-            if found.shape != expected.shape or not (found - expected).norm() <= TOLERANCE * expected.norm():
-                return f"on a small copy of it, {stage} differs from an ordinary forward pass"
+        if (key := (small.to_json_string(use_diff=False), sparse)) not in _obstacles:
+            _obstacles[key] = _first_difference((_sparse_stages if sparse else _stages)(small))
     except MemoryError:
         raise
     except Exception as error:  # transformers' code may raise anything when it is driven in a way that it does not suit
         return f"a small copy of it raised {type(error).__name__}, {cause_of(error)}"
-    _proven.add(settings)
+    return _obstacles[key]
+
+
+def _first_difference(stages: Stages) -> str | None:
+    for stage, found, expected in stages:
+        if found.shape != expected.shape or not (found - expected).norm() <= TOLERANCE * expected.norm():
+            return f"on a small copy of it, {stage} differs from an ordinary forward pass"
     return None
 
 
-def _stages(config: Any) -> Iterator[tuple[str, Tensor, Tensor]]:
-    """Each stage's name, what the reference gives from the ordinary pass's input, and what that pass gave."""
-    model, generator = empty_model(config), torch.Generator().manual_seed(0)
-    _randomise(model, generator)
-    length = min(TOKENS, getattr(config, "max_position_embeddings", None) or TOKENS)
-    ids, mask = torch.randint(config.vocab_size, (1, length), generator=generator), torch.ones(1, length).bool()
+def _ordinary_pass(config: Any, **inputs: Tensor) -> tuple[Reference, list[Tensor], Tensor]:
+    """A random model's reference, with each layer's input and the last one's output in its own pass, and its logits."""
+    model = empty_model(config)
+    _randomise(model, torch.Generator().manual_seed(0))
     hidden: list[Tensor] = []
     layers_of(model)[0].register_forward_pre_hook(lambda _, inputs: hidden.append(inputs[0].clone()))
     for layer in layers_of(model):
         layer.register_forward_hook(lambda *seen: hidden.append(seen[2][0] if isinstance(seen[2], tuple) else seen[2]))
-    logits = model(input_ids=ids, attention_mask=mask.long(), use_cache=False)[0]
-
+    logits = model(**inputs, use_cache=False)[0]
     stored = revert_weight_conversion(model, model.state_dict())
     reference = Reference(config, dict.fromkeys(stored, torch.float32), stored.__getitem__, torch.device("cpu"))
+    return reference, hidden, logits
+
+
+def _ids(config: Any, rows: int, length: int) -> Tensor:
+    return torch.randint(config.vocab_size, (rows, length), generator=torch.Generator().manual_seed(0))
+
+
+def _stages(config: Any) -> Stages:
+    length = min(TOKENS, getattr(config, "max_position_embeddings", None) or TOKENS)
+    ids, mask = _ids(config, 1, length), torch.ones(1, length).bool()
+    reference, hidden, logits = _ordinary_pass(config, input_ids=ids, attention_mask=mask.long())
     reference.chunk = CHUNK
     with reference.embedding() as embed:
         yield "the embedding", embed(ids, torch.arange(length)[None]), hidden[0]
@@ -78,6 +97,21 @@ def _stages(config: Any) -> Iterator[tuple[str, Tensor, Tensor]]:
             yield f"layer {index}'s MLP", resumed.output, hidden[index + 1]
     with reference.head() as head:
         yield "the head", head(hidden[-1][0]), logits[0]
+
+
+def _sparse_stages(config: Any) -> Stages:
+    """The ordinary pass masks the skipped slots. The second row has one pad."""
+    slots, pads = torch.tensor(SPARSE), torch.tensor([[0], [1]])
+    positions = torch.arange(TOKENS) - pads
+    shown = torch.isin(torch.arange(TOKENS), slots) & (positions >= 0)
+    reference, hidden, _ = _ordinary_pass(
+        config, input_ids=_ids(config, 2, TOKENS), attention_mask=shown.long(), position_ids=positions.clamp(min=0)
+    )
+    mask = shown[:, slots]
+    for index in range(len(reference.layers)):
+        with reference.loaded(index):
+            outputs = reference.layer(index, hidden[index][:, slots], mask, slots=slots)
+            yield f"layer {index}", outputs.output[mask], hidden[index + 1][shown]
 
 
 def _randomise(model: Any, generator: torch.Generator) -> None:

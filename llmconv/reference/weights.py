@@ -3,12 +3,15 @@
 import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+
+from llmconv.reference.rounding import Casts, through
 
 
 class StoredWeights:
@@ -36,15 +39,31 @@ class StoredWeights:
         """The stored tensors that a parameter is made from."""
         return [key for key, _ in self._stored[name]]
 
-    def read(self, name: str) -> Tensor:
-        """The parameter, in its stored dtype. Raises `LookupError` if the checkpoint does not hold it."""
-        if not self._stored[name]:
+    def read(self, name: str, expert: int | None = None) -> Tensor:
+        """The parameter in its stored dtype, or one expert's part of it. Raises `LookupError` if it is not stored."""
+        stored = self._stored[name]
+        if not stored:
             raise LookupError(f"no stored tensor gives {name}")
-        key, pattern = self._stored[name][0]
+        key, pattern = stored[0]
         if pattern is None:
-            return self._read(key)
+            return self._read(key) if expert is None else self._read(key)[expert]
         converter = copy.deepcopy(self._converters[pattern])
-        for key, pattern in self._stored[name]:
+        patterns = dict.fromkeys(pattern for _, pattern in stored)
+        if expert is not None and len(stored) > len(patterns):  # each expert has keys of its own, in order
+            stored, expert = [[entry for entry in stored if entry[1] == each][expert] for each in patterns], 0
+        for key, pattern in stored:
             converter.add_tensor(name, key, pattern, partial(self._read, key))
         value = converter.convert(name, model=self._model, config=self._model.config)[name]
-        return value[0] if isinstance(value, list) else value
+        value = value[0] if isinstance(value, list) else value
+        return value if expert is None else value[expert]
+
+
+@dataclass
+class Experts:
+    """Stands in for a stack of experts' matrices, and reads each one only while it is used."""
+
+    read: Callable[[int], Tensor]
+    casts: Casts = ()
+
+    def __getitem__(self, expert: int | Tensor) -> Tensor:
+        return nn.Parameter(through(self.read(int(expert)), self.casts), requires_grad=False)

@@ -9,6 +9,7 @@ from llmconv.reference import model as reference_model
 from llmconv.reference import proof
 from llmconv.reference.shrinking import shrunken
 from llmconv.source.checkpoint import open_checkpoint
+from tests import tiny
 from tests.converting import random_rows
 
 SIZES = {"hidden_size": 64, "num_attention_heads": 8, "num_hidden_layers": 3, "vocab_size": 67, "pad_token_id": 0}
@@ -103,7 +104,12 @@ def test_a_model_that_the_reference_would_misread_is_exit_3_and_no_verdict(tiny_
 
     forward = LlamaMLP.forward
     monkeypatch.setattr(LlamaMLP, "forward", lambda self, hidden: forward(self, hidden.flip(1)))
-    monkeypatch.setattr(proof, "_proven", set())
+    monkeypatch.setattr(proof, "_obstacles", {})
     with pytest.raises(llmconv.UnsupportedError, match="layer 0 differs from an ordinary forward pass"):
         convert(tiny_source("llama"), "deepspeed")
     assert not list(tmp_path.iterdir())
+
+
+def test_rows_skip_slots_only_where_the_model_makes_the_mask():
+    assert proof.skips_slots(tiny.config("mistral")) and proof.skips_slots(tiny.config("mixtral"))
+    assert not proof.skips_slots(tiny.config("gpt_neo"))  # its layers count their window in tokens
