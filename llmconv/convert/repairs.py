@@ -1,6 +1,5 @@
 """Rewrites that are applied only when a check calls for them."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,7 +8,7 @@ import torch
 from pydantic import BaseModel, ConfigDict, FiniteFloat, ValidationError
 from torch import Tensor
 
-from llmconv.convert.rewrites import BLOCK, Rewritten, by_rows
+from llmconv.convert.rewrites import Rewritten, by_rows, centred
 from llmconv.errors import ArtifactError
 from llmconv.policies.model import Lazy, Model, Roles
 from llmconv.policies.spec import Spec
@@ -44,8 +43,12 @@ def read_repairs(folder: Path) -> Repairs:
 
 
 def non_rotary_channels(spec: Spec) -> Tensor:
-    """Which of a layer's K channels rotary leaves alone."""
-    return (torch.arange(spec.head_dim) >= (spec.rotary.dim if spec.rotary else 0)).repeat(spec.kv_heads)
+    """Which of a layer's K channels reach the scores as they are, so that centring them is exact.
+
+    Those are the ones that rotary leaves alone, and none at all behind a key norm or a clip.
+    """
+    altered = spec.head_dim if spec.qk_norm or spec.qkv_clip else spec.rotary.dim if spec.rotary else 0
+    return (torch.arange(spec.head_dim) >= altered).repeat(spec.kv_heads)
 
 
 def repaired(model: Model, repairs: Repairs) -> Rewritten:
@@ -63,9 +66,7 @@ def repaired(model: Model, repairs: Repairs) -> Rewritten:
         )
         rewrites.append(Rewrite(name="centre-keys", description=why))
     if repairs.centre_head:
-        model = replace(
-            model, non_layer=model.non_layer | {"head.weight": by_rows(model.non_layer["head.weight"], _less_mean_row)}
-        )
+        model = replace(model, non_layer=model.non_layer | {"head.weight": centred(model.non_layer["head.weight"], 0)})
         why = (
             "The mean row is subtracted from the output head, to keep logits small. Probabilities are unchanged, but "
             "raw logits are not: all of a token's logits move by the same amount."
@@ -82,9 +83,3 @@ def _centred_keys(roles: Roles, means: Tensor) -> Roles:
 
 def _less(means: Tensor, block: Tensor, rows: slice) -> Tensor:
     return block - means[rows]
-
-
-def _less_mean_row(head: Tensor) -> Callable[[Tensor, slice], Tensor]:
-    blocks = head.split(max(1, BLOCK // head.shape[1]))
-    mean = (torch.stack([block.double().sum(0) for block in blocks]).sum(0) / len(head)).float()
-    return lambda block, rows: block - mean

@@ -4,7 +4,7 @@ Each must give the same bits on any machine, because validation replays it. So a
 any sum is taken in f64.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 
@@ -12,12 +12,20 @@ import torch
 from torch import Tensor
 
 from llmconv.policies.model import Lazy, Model, Roles
-from llmconv.policies.roles import Shape
+from llmconv.policies.roles import Shape, part_name
 from llmconv.policies.spec import Spec
 from llmconv.report import Rewrite
 
 Rewritten = tuple[Model, list[Rewrite]]
 BLOCK = 2**20  # elements in f32 at a time
+
+# What `as_llama` can take out of a spec. It does so only where that is exact, so a target judges `spec_after` it.
+FOLDED_BY_AS_LLAMA = frozenset(
+    {
+        *("embed_multiplier", "residual_multiplier", "logit_multiplier", "scale"),
+        *("norm_offset", "norm=layer", "norm_affine=False", "norm_bias=False"),
+    }
+)
 
 
 def in_turn(model: Model, *steps: Callable[[Model], Rewritten]) -> Rewritten:
@@ -27,6 +35,11 @@ def in_turn(model: Model, *steps: Callable[[Model], Rewritten]) -> Rewritten:
         model, records = step(model)
         applied += records
     return model, applied
+
+
+def spec_after(spec: Spec, *steps: Callable[[Model], Rewritten]) -> Spec:
+    """The spec that these rewrites leave, for a target to judge before it has any weights."""
+    return in_turn(Model.blank(spec, 0), *steps)[0].spec
 
 
 def by_rows(source: Lazy, prepare: Callable[[Tensor], Callable[[Tensor, slice], Tensor]]) -> Lazy:
@@ -49,23 +62,51 @@ def scaled(source: Lazy, factor: float) -> Lazy:
     return by_rows(source, lambda _: lambda block, rows: block * factor)
 
 
+def mean_row(values: Tensor) -> Tensor:
+    """The mean along the first axis, in f32."""
+    blocks = values.split(max(1, BLOCK * len(values) // values.numel()))
+    return (torch.stack([block.double().sum(0) for block in blocks]).sum(0) / len(values)).float()
+
+
+def centred(source: Lazy, dim: int) -> Lazy:
+    """Subtracts the mean along `dim`."""
+
+    def less_mean_row(values: Tensor) -> Callable[[Tensor, slice], Tensor]:
+        mean = mean_row(values)
+        return lambda block, rows: block - mean
+
+    def less_own_mean(block: Tensor, rows: slice) -> Tensor:
+        return block - block.double().mean(dim, keepdim=True).float()
+
+    return by_rows(source, less_mean_row if dim == 0 else lambda _: less_own_mean)
+
+
+def changed(roles: Roles, parts: Collection[str], change: Callable[[Lazy], Lazy]) -> Roles:
+    """The roles, with `change` applied to the weights and biases of these parts, in every expert."""
+    return {role: change(lazy) if part_name(role) in parts else lazy for role, lazy in roles.items()}
+
+
 def fold_scales(model: Model) -> Rewritten:
-    """Folds each layer's attention scale into Q, for a runtime that knows only the usual one."""
-    standard = model.spec.head_dim**-0.5
-    if "scale" not in model.spec.features():
+    """Folds each layer's attention scale into Q, or the norm behind Q, for a runtime that knows only the usual one.
+
+    Where queries are clipped, there is no exact fold, and the scale stays.
+    """
+    spec = model.spec
+    if "scale" not in spec.features() or (spec.qkv_clip and not spec.qk_norm) or (spec.qk_norm and spec.norm_offset):
         return model, []
+    part, place = ("q_norm", "the query norm") if spec.qk_norm else ("q", "Q")
     layers = [
-        {role: scaled(lazy, scale / standard) if role.startswith("q.") else lazy for role, lazy in roles.items()}
-        for roles, scale in zip(model.layers, model.spec.scales, strict=True)
+        changed(roles, [part], partial(scaled, factor=scale / spec.head_dim**-0.5))
+        for roles, scale in zip(model.layers, spec.scales, strict=False)
     ]
-    spec = model.spec.with_layers(scale=None)
-    why = "The attention scale is folded into Q, since the runtime always divides by the square root of the head size."
-    return Model(spec, model.non_layer, layers), [Rewrite(name="fold-scale", description=why)]
+    why = f"The attention scale is folded into {place}, since the runtime always divides by the square root of the "
+    record = Rewrite(name="fold-scale", description=f"{why}head size.")
+    return Model(spec.with_layers(scale=None), model.non_layer, layers), [record]
 
 
 def fill_slots(model: Model, biases: frozenset[str]) -> Rewritten:
     """Adds neutral values for the biases and norm weights that a runtime demands and the model lacks."""
-    spec = replace(model.spec, biases=biases, norm_affine=True)
+    spec = replace(model.spec, biases=biases, norm_affine=True, norm_bias=True)
     if spec == model.spec:
         return model, []
 
@@ -75,11 +116,87 @@ def fill_slots(model: Model, biases: frozenset[str]) -> Rewritten:
 
     added = [f"{name} bias" for name in sorted(biases - model.spec.biases)]
     added += [] if model.spec.norm_affine else ["norm weights"]
+    added += [] if model.spec.norm_bias else ["norm biases"]
     why = f"The runtime's class demands what this model lacks ({', '.join(added)}), so neutral values are written."
     layers = [filled(roles, spec.layer_shapes()) for roles in model.layers]
     return Model(spec, filled(model.non_layer, spec.non_layer_shapes()), layers), [
         Rewrite(name="fill-slots", description=why)
     ]
+
+
+def fold_residual_multiplier(model: Model) -> Rewritten:
+    """Folds the multiplier on each residual update into the last matrix of attention and of the MLP."""
+    factor = model.spec.residual_multiplier
+    if factor == 1:
+        return model, []
+    layers = [changed(roles, ("o", "down"), partial(scaled, factor=factor)) for roles in model.layers]
+    why = f"The residual multiplier, {factor:g}, is folded into the output projections of attention and the MLP."
+    spec = replace(model.spec, residual_multiplier=1.0)
+    return Model(spec, model.non_layer, layers), [Rewrite(name="fold-residual-multiplier", description=why)]
+
+
+def fold_non_layer_multipliers(model: Model) -> Rewritten:
+    """Folds the multipliers on the embedding and the logits into the two tables, which are then no longer tied."""
+    non_layer, records = model.non_layer, []
+    for part, name, factor in (
+        ("embed", "embedding", model.spec.embed_multiplier),
+        ("head", "logit", model.spec.logit_multiplier),
+    ):
+        if factor != 1:
+            non_layer = changed(non_layer, [part], partial(scaled, factor=factor))
+            why = f"The {name} multiplier, {factor:g}, is folded into the {'head' if part == 'head' else 'table'}."
+            records.append(Rewrite(name=f"fold-{name}-multiplier", description=why))
+    spec = replace(model.spec, embed_multiplier=1.0, logit_multiplier=1.0, tied=model.spec.tied and not records)
+    return Model(spec, non_layer, model.layers), records
+
+
+def fold_norm_offset(model: Model) -> Rewritten:
+    """Adds the norms' offset to their weights."""
+    offset = model.spec.norm_offset
+    if not offset:
+        return model, []
+
+    def with_offset(roles: Roles) -> Roles:
+        # The sum needs more bits than the stored weight has, so a runtime that can hold norms in f32 gets them.
+        return roles | {
+            role: replace(by_rows(lazy, lambda _: lambda block, rows: block + offset), dtype=torch.float32)
+            for role, lazy in roles.items()
+            if role.endswith("_norm.weight")
+        }
+
+    why = f"The model adds {offset:g} to each norm's weights, and the runtime does not, so they are written with it."
+    folded = Model(
+        replace(model.spec, norm_offset=0.0), with_offset(model.non_layer), [*map(with_offset, model.layers)]
+    )
+    return folded, [Rewrite(name="fold-norm-offset", description=why)]
+
+
+def layer_norm_as_rms(model: Model) -> Rewritten:
+    """Centres all that is added to the residual, for a runtime that has a gated MLP only with RMS norms.
+
+    A LayerNorm is then an RMS norm. That is exact only if every reader of the residual is a LayerNorm with no bias.
+    """
+    spec = model.spec
+    unbiased = spec.norm == "layer" and not (spec.norm_affine and spec.norm_bias)
+    only_normed = spec.wiring not in ("post-norm", "normed-residual") and spec.final_norm
+    if not (spec.gated and unbiased and only_normed) or spec.qk_norm or spec.embed_norm or spec.projected_dim:
+        return model, []
+    non_layer = changed(model.non_layer, ("embed", "positions"), partial(centred, dim=1))
+    layers = [changed(roles, ("o", "down"), partial(centred, dim=0)) for roles in model.layers]
+    as_rms = Model(replace(spec, norm="rms", norm_bias=True, tied=False), non_layer, layers)
+    why = (
+        "The embedding and the output projections are centred, so that the residual has no mean, and the runtime's "
+        "RMS norms compute the model's LayerNorms."
+    )
+    model, filled = fill_slots(as_rms, spec.biases)
+    return model, [Rewrite(name="layer-norm-as-rms", description=why), *filled]
+
+
+def as_llama(model: Model) -> Rewritten:
+    """Folds away the multipliers, offset and centring by which a model departs from Llama's block."""
+    return in_turn(
+        model, fold_non_layer_multipliers, fold_residual_multiplier, fold_norm_offset, layer_norm_as_rms, fold_scales
+    )
 
 
 def copy_shared_norm(model: Model) -> Rewritten:
@@ -106,10 +223,7 @@ def pair_rotary_in_halves(model: Model) -> Rewritten:
         rows = (torch.arange(0, lazy.shape[0], spec.head_dim)[:, None] + order).flatten()
         return lazy.moved(partial(torch.index_select, dim=0, index=rows))
 
-    layers = [
-        {role: reordered(lazy) if role.startswith(("q.", "k.")) else lazy for role, lazy in roles.items()}
-        for roles in model.layers
-    ]
+    layers = [changed(roles, ("q", "k", "q_norm", "k_norm"), reordered) for roles in model.layers]
     why = "The rotary channels of Q and K are reordered, since the runtime pairs halves and the model neighbours."
     spec = spec.with_layers(rotary=replace(rotary, interleaved=False))
     return Model(spec, model.non_layer, layers), [Rewrite(name="rotary-in-halves", description=why)]
@@ -117,7 +231,8 @@ def pair_rotary_in_halves(model: Model) -> Rewritten:
 
 def can_fold_head_bias(spec: Spec) -> bool:
     """Whether an affine LayerNorm feeds the head directly, as `fold_head_bias` needs."""
-    return spec.norm == "layer" and spec.final_norm and spec.norm_affine and not spec.projected_dim
+    affine = spec.norm == "layer" and spec.norm_affine and spec.norm_bias and not spec.norm_offset
+    return affine and spec.final_norm and not spec.projected_dim
 
 
 def fold_head_bias(model: Model) -> Rewritten:
@@ -165,7 +280,7 @@ def drop_windows(model: Model, length: int) -> Rewritten:
     return Model(spec, non_layer, model.layers), [Rewrite(name="inside-window", description=why)]
 
 
-def repeat_kv_heads(model: Model, kv_heads: int) -> Rewritten:
+def repeat_kv_heads(model: Model, kv_heads: int, reason: str = "so that each rank has whole heads") -> Rewritten:
     """Repeats each key-value head in place until there are `kv_heads`."""
     spec, times = model.spec, kv_heads // model.spec.kv_heads
     if times == 1:
@@ -177,11 +292,8 @@ def repeat_kv_heads(model: Model, kv_heads: int) -> Rewritten:
             lambda t: t.unflatten(0, (spec.kv_heads, -1)).repeat_interleave(times, 0).flatten(0, 1), shape
         )
 
-    layers = [
-        {role: repeated(lazy) if role.startswith(("k.", "v.")) else lazy for role, lazy in roles.items()}
-        for roles in model.layers
-    ]
-    why = f"The {spec.kv_heads} key-value heads are repeated to {kv_heads}, so that each rank has whole heads."
+    layers = [changed(roles, ("k", "v"), repeated) for roles in model.layers]
+    why = f"The {spec.kv_heads} key-value heads are repeated to {kv_heads}, {reason}."
     return Model(replace(spec, kv_heads=kv_heads), model.non_layer, layers), [
         Rewrite(name="repeat-kv", description=why)
     ]

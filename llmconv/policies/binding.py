@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -18,6 +19,7 @@ from llmconv.policies.spec import Spec
 from llmconv.source.checkpoint import Checkpoint, open_checkpoint
 
 ROTARY_BUFFERS = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
+MOST_MISSING = 1000  # tensors; where more are missing, they are counted and not named
 WRONG_CONFIG = "Check that config.json belongs to these weights, and that the checkpoint is complete."
 
 
@@ -47,13 +49,23 @@ class Source:
         )
 
 
-def open_source(model: str | os.PathLike[str], revision: str | None = None, *, headers_only: bool = False) -> Source:
-    """Opens a folder or a Hub id. `headers_only` reads no tensor, and gives a source fit only to describe."""
+def open_source(
+    model: str | os.PathLike[str], revision: str | None = None, *, headers_only: bool = False, **opening: Any
+) -> Source:
+    """Opens a folder or a Hub id. `headers_only` reads no tensor, and gives a source fit only to describe.
+
+    `opening` goes to `open_checkpoint`.
+    """
     checkpoint = open_checkpoint(
-        model, revision, supported=MODEL_TYPES, vet=lambda config: policy_for(config.model_type).describe(config)
+        model,
+        revision,
+        supported=MODEL_TYPES,
+        vet=lambda config: policy_for(config.model_type).describe(config),
+        **opening,
     )
     policy = policy_for(checkpoint.identity.model_type)
     spec = policy.describe(checkpoint.config)
+    _check_count(checkpoint, policy, spec)
     expected = policy.expected(spec)
     keys = _full_keys(checkpoint, policy)
     buffers = _take_buffers(policy, spec, keys)
@@ -77,6 +89,17 @@ def open_source(model: str | os.PathLike[str], revision: str | None = None, *, h
 
     layers = [policy.read_layer(spec, index, find) for index in range(spec.layers)]
     return Source(checkpoint, Model(spec, policy.read_non_layer(spec, find), layers), tuple(buffers))
+
+
+def _check_count(checkpoint: Checkpoint, policy: Policy, spec: Spec) -> None:
+    """Naming every tensor that a config claims could take minutes, however small the checkpoint is."""
+    if (claimed := policy.tensor_count(spec)) > len(checkpoint.tensors) + MOST_MISSING:
+        experts = f" of {spec.experts:,} experts" if spec.experts else ""
+        raise InputError(
+            "missing-tensor",
+            f"{checkpoint.folder} has {len(checkpoint.tensors):,} tensors, and config.json's {spec.layers:,} layers"
+            f"{experts} need {claimed:,}. {WRONG_CONFIG}",
+        )
 
 
 def _full_keys(checkpoint: Checkpoint, policy: Policy) -> dict[str, str]:

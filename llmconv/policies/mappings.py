@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 
 from torch import Tensor
 
 from llmconv.policies.model import Lazy, Roles, joined
-from llmconv.policies.spec import Spec
+from llmconv.policies.spec import Spec, Wiring
 
 LEAVES = ("weight", "bias")
 
@@ -19,6 +20,7 @@ class Plain:
     module: str
     part: str
     transposed: bool = False  # GPT-2's Conv1D stores [in, out]
+    wirings: tuple[Wiring, ...] = ()  # the only ones that use this module, where a family names its norms by wiring
 
     def split(self, stored: Lazy, leaf: str, spec: Spec) -> Roles:
         """The roles that one stored tensor holds. `leaf` is `weight` or `bias`."""
@@ -48,20 +50,72 @@ class Plain:
 
 @dataclass(frozen=True)
 class FusedQKV(Plain):
-    """One module for q, k and v: as three blocks, or with `per_head` as [head, q/k/v, channel]."""
+    """One module for q, k and v. Its rows are `groups` runs, each with its share of all three, in `order`."""
 
     part: str = "q"
-    per_head: bool = False
+    per_head: bool = False  # a run for each key-value head, with the query heads that it serves
+    groups: int = 1
+    order: str = "qkv"
 
     def split(self, stored: Lazy, leaf: str, spec: Spec) -> Roles:
-        def third(index: int, fused: Tensor) -> Tensor:
-            return fused.unflatten(0, (self._groups(spec), 3, -1))[:, index].flatten(0, 1)
-
-        shape = (stored.shape[0] // 3, *stored.shape[1:])
-        return {f"{part}.{leaf}": stored.moved(partial(third, index), shape) for index, part in enumerate("qkv")}
+        rows = {f"{part}.{leaf}": (spec.heads if part == "q" else spec.kv_heads) * spec.head_dim for part in self.order}
+        return _unjoined(stored, rows, self._groups(spec))
 
     def fuse(self, roles: Roles, leaf: str, spec: Spec) -> Lazy:
-        return joined([roles[f"{part}.{leaf}"] for part in "qkv"], self._groups(spec))
+        return joined([roles[f"{part}.{leaf}"] for part in self.order], self._groups(spec))
 
     def _groups(self, spec: Spec) -> int:
-        return spec.heads if self.per_head else 1
+        return spec.kv_heads if self.per_head else self.groups
+
+
+@dataclass(frozen=True)
+class FusedGateUp(Plain):
+    """One module for a gated MLP's two inputs: the gate's rows, and then up's."""
+
+    part: str = "gate"
+
+    def split(self, stored: Lazy, leaf: str, spec: Spec) -> Roles:
+        return _unjoined(stored, dict.fromkeys((f"gate.{leaf}", f"up.{leaf}"), spec.intermediate))
+
+    def fuse(self, roles: Roles, leaf: str, spec: Spec) -> Lazy:
+        return joined([roles[f"gate.{leaf}"], roles[f"up.{leaf}"]])
+
+
+@dataclass(frozen=True)
+class StackedExperts(Plain):
+    """One tensor [experts, out, in] for all experts. Each one's rows are those of `parts`, one after another."""
+
+    parts: tuple[str, ...] = ()
+
+    @staticmethod
+    def of(module: str, *parts: str) -> "StackedExperts":
+        return StackedExperts(module, f"expert0_{parts[0]}", parts=parts)
+
+    def split(self, stored: Lazy, leaf: str, spec: Spec) -> Roles:
+        shape = (stored.shape[1] // len(self.parts), *stored.shape[2:])
+
+        def piece(expert: int, index: int, stack: Tensor) -> Tensor:
+            return stack[expert].narrow(0, index * shape[0], shape[0])
+
+        return {
+            f"expert{expert}_{part}.{leaf}": stored.moved(partial(piece, expert, index), shape)
+            for expert in range(spec.experts)
+            for index, part in enumerate(self.parts)
+        }
+
+    def fuse(self, roles: Roles, leaf: str, spec: Spec) -> Lazy:
+        rows = joined([roles[f"expert{expert}_{part}.{leaf}"] for expert in range(spec.experts) for part in self.parts])
+        shape = (spec.experts, rows.shape[0] // spec.experts, *rows.shape[1:])
+        return rows.moved(lambda tensor: tensor.view(shape), shape)
+
+
+def _unjoined(fused: Lazy, rows: dict[str, int], groups: int = 1) -> Roles:
+    """The inverse of `joined`. `rows` gives each role's number of rows, in their order."""
+
+    def share(first: int, count: int, tensor: Tensor) -> Tensor:
+        return tensor.unflatten(0, (groups, -1)).narrow(1, first // groups, count // groups).flatten(0, 1)
+
+    return {
+        role: fused.moved(partial(share, end - count, count), (count, *fused.shape[1:]))
+        for (role, count), end in zip(rows.items(), accumulate(rows.values()), strict=True)
+    }

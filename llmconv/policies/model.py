@@ -89,6 +89,15 @@ class Model:
     non_layer: Roles  # the roles of Spec.non_layer_shapes
     layers: list[Roles]  # for each layer, the roles of Spec.layer_shapes
 
+    @staticmethod
+    def blank(spec: Spec, layers: int) -> Model:
+        """A model with placeholders of the right shapes, for the non-layer roles and those of its first `layers`."""
+
+        def zeros(shapes: dict[str, Shape]) -> Roles:
+            return {role: Lazy.filled(shape, 0, torch.float32) for role, shape in shapes.items()}
+
+        return Model(spec, zeros(spec.non_layer_shapes()), [zeros(spec.layer_shapes()) for _ in range(layers)])
+
     def by_label(self) -> dict[Label, Lazy]:
         """Every role of every layer, and the non-layer ones."""
         sections: list[tuple[int | None, Roles]] = [(None, self.non_layer), *enumerate(self.layers)]

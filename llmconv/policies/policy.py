@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-import torch
-
+from llmconv.errors import InputError
 from llmconv.policies.mappings import Plain
 from llmconv.policies.model import Lazy, Model, Roles
-from llmconv.policies.roles import Shape
 from llmconv.policies.spec import Spec
+
+MAX_EXPERTS = 2**16  # in all layers together
 
 
 class StoredWeight(NamedTuple):
@@ -64,14 +64,20 @@ class Policy:
                 for key, role, value in mapping.write(roles, model.spec):
                     yield StoredWeight(key, role, layer, value)
 
+    def tensor_count(self, spec: Spec) -> int:
+        """How many tensors a checkpoint with this spec has, found without listing them all."""
+        return sum(1 if each.layer is None else spec.layers for each in self.stored_weights(Model.blank(spec, 1)))
+
     def expected(self, spec: Spec) -> dict[str, StoredWeight]:
         """Every key of a checkpoint with this spec. The values are placeholders of the right shape."""
-
-        def blank(shapes: dict[str, Shape]) -> Roles:
-            return {role: Lazy.filled(shape, 0, torch.float32) for role, shape in shapes.items()}
-
-        model = Model(spec, blank(spec.non_layer_shapes()), [blank(spec.layer_shapes())] * spec.layers)
-        return {weight.key: weight for weight in self.stored_weights(model)}
+        if spec.layers * spec.experts > MAX_EXPERTS:
+            raise InputError(
+                "past-limit",
+                f"config.json has {spec.layers:,} layers of {spec.experts:,} experts, past llmconv's limit of "
+                f"{MAX_EXPERTS:,} experts in all. Check it against the model.",
+            )
+        blank = Model.blank(spec, 1)
+        return {weight.key: weight for weight in self.stored_weights(replace(blank, layers=blank.layers * spec.layers))}
 
     def _layer_table(self, spec: Spec, index: int) -> list[Plain]:
         experts = [
@@ -79,7 +85,8 @@ class Policy:
             for number in range(spec.experts)
             for mapping in self.expert
         ]
-        return self._under(self.layer_prefix(index), [*self.layer, *experts])
+        used = [mapping for mapping in self.layer if not mapping.wirings or spec.wiring in mapping.wirings]
+        return self._under(self.layer_prefix(index), [*used, *experts])
 
     @staticmethod
     def _under(prefix: str, table: Sequence[Plain]) -> list[Plain]:

@@ -24,13 +24,17 @@ class Part:
     stage: Stage
     kind: Kind
     shape: Callable[[Spec], Shape | None]  # of the weight, or None where the model has no such part
-    bias: str | None = None  # the entry of `Spec.biases` that gives it a bias; a LayerNorm always has one
+    bias: str | None = None  # the entry of `Spec.biases` that gives it a bias; a norm's follows `Spec.norm_bias`
     cut: int | None = None  # the weight's axis that tensor parallelism cuts, or None where each rank holds it whole
     per_expert: bool = False  # a mixture of experts has one for each expert, as `expert3_up`
 
 
 def _norm(stage: Stage, present: Callable[[Spec], object] = lambda spec: True) -> Part:
     return Part(stage, "norm", lambda s: (s.hidden,) if s.norm_affine and present(s) else None)
+
+
+def _head_norm(spec: Spec) -> Shape | None:
+    return (spec.head_dim,) if spec.qk_norm else None
 
 
 def _table_width(spec: Spec) -> int:
@@ -50,6 +54,8 @@ PARTS = {
     "q": Part("attention", "linear", lambda s: (s.heads * s.head_dim, s.hidden), "qkv", OUTPUTS),
     "k": Part("attention", "linear", lambda s: (s.kv_heads * s.head_dim, s.hidden), "qkv", OUTPUTS),
     "v": Part("attention", "linear", lambda s: (s.kv_heads * s.head_dim, s.hidden), "qkv", OUTPUTS),
+    "q_norm": Part("attention", "norm", _head_norm),
+    "k_norm": Part("attention", "norm", _head_norm),
     "o": Part("attention", "linear", lambda s: (s.hidden, s.heads * s.head_dim), "o", INPUTS),
     "mlp_norm": _norm("mlp", lambda s: s.wiring != "parallel-shared-norm"),
     "router": Part("mlp", "linear", lambda s: (s.experts, s.hidden) if s.experts else None),
@@ -62,9 +68,14 @@ PARTS = {
 }
 
 
+def part_name(role: str) -> str:
+    """The name of a role's part, whichever expert it belongs to."""
+    return re.sub(r"^expert\d+_", "", role.partition(".")[0])
+
+
 def part_of(role: str) -> Part:
-    """The table's entry for a role, whichever expert it belongs to."""
-    return PARTS[re.sub(r"^expert\d+_", "", role.partition(".")[0])]
+    """The table's entry for a role."""
+    return PARTS[part_name(role)]
 
 
 def role_shapes(spec: Spec, stages: tuple[Stage, ...]) -> dict[str, Shape]:
@@ -73,7 +84,7 @@ def role_shapes(spec: Spec, stages: tuple[Stage, ...]) -> dict[str, Shape]:
     for name, part in PARTS.items():
         if part.stage not in stages or (shape := part.shape(spec)) is None:
             continue
-        biased = spec.norm == "layer" if part.kind == "norm" else part.bias in spec.biases
+        biased = spec.norm == "layer" and spec.norm_bias if part.kind == "norm" else part.bias in spec.biases
         experts = [f"expert{number}_{name}" for number in range(spec.experts if part.per_expert else 0)]
         for owner in experts or [name]:
             shapes[f"{owner}.weight"] = shape

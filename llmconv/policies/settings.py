@@ -6,14 +6,15 @@ from typing import Any
 import torch
 
 from llmconv.errors import InputError, UnsupportedError
-from llmconv.policies.spec import LayerSpec, Rotary
+from llmconv.policies.spec import LayerSpec, Rotary, Spec
+from llmconv.source.files import quote
 
 _ACTIVATIONS = {
     **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_accurate"), "gelu_tanh"),
     **dict.fromkeys(("gelu", "gelu_python"), "gelu_erf"),
     "swish": "silu",
 }
-_SCALINGS = ("linear", "llama3", "yarn")
+_SCALINGS = ("linear", "llama3", "yarn", "longrope")
 
 
 def activation(name: str) -> str:
@@ -24,7 +25,7 @@ def activation(name: str) -> str:
 def refused(setting: str, value: object, advice: str) -> UnsupportedError:
     """The error for a setting that a `Spec` cannot express."""
     return UnsupportedError(
-        "unsupported-setting", f"config.json sets {setting} to {value!r}, which no target can compute. {advice}"
+        "unsupported-setting", f"config.json sets {setting} to {quote(value)}, which no target can compute. {advice}"
     )
 
 
@@ -33,13 +34,16 @@ def contradiction(problem: str) -> InputError:
     return InputError("bad-config", f"config.json: {problem}. Restore the config that the weights were saved with.")
 
 
-def sizes(config: Any, *, grouped: bool = False) -> dict[str, Any]:
-    """The Spec fields that transformers names alike in every family. Only `grouped` families read two more."""
+def sizes(config: Any, *, grouped: bool = False, kv_heads: int | None = None) -> dict[str, Any]:
+    """The Spec fields that transformers names alike in every family.
+
+    Only `grouped` families read `head_dim` and `num_key_value_heads`. Others may give `kv_heads` by rules of their own.
+    """
     if getattr(config, "add_cross_attention", False):
         raise refused("add_cross_attention", True, "Convert a decoder-only model.")
     hidden, heads = config.hidden_size, config.num_attention_heads
     head_dim = getattr(config, "head_dim", None) if grouped else None
-    kv_heads = (config.num_key_value_heads if grouped else None) or heads
+    kv_heads = (config.num_key_value_heads if grouped else kv_heads) or heads
     if head_dim is None and hidden % heads:
         raise contradiction(f"{heads} heads do not divide the hidden size, {hidden}")
     if heads % kv_heads:
@@ -70,6 +74,36 @@ def window(setting: str, size: int | None) -> int | None:
     return size
 
 
+def windows(config: Any) -> list[int | None]:
+    """Each layer's window: `sliding_window`, on the layers that `layer_types` names, or else on all."""
+    size, layers = window("sliding_window", config.sliding_window), config.num_hidden_layers
+    if "layer_types" not in config.__dataclass_fields__:
+        return [size] * layers
+    known = {"full_attention": None} | ({"sliding_attention": size} if size else {})
+    return by_layer("layer_types", config.layer_types, known, layers)
+
+
+def by_layer(setting: str, kinds: object, known: dict[str, Any], layers: int) -> list[Any]:
+    """What `known` holds for each layer's kind, from a setting that lists one kind for each layer."""
+    if not isinstance(kinds, list) or len(kinds) != layers or not all(kind in tuple(known) for kind in kinds):
+        raise contradiction(f"{setting} must be a list that names {layers} layers as {' or '.join(known)}")
+    return [known[kind] for kind in kinds]
+
+
+def positive(setting: str, value: object) -> float:
+    """A multiplier or a bound, once it is known to be a usable number."""
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 1e-9 <= value <= 1e9:
+        raise contradiction(f"{setting} is {quote(value)}, and must be a number from 1e-9 to 1e9")
+    return float(value)
+
+
+def with_experts(spec: Spec, experts: int | None, chosen: int | None) -> Spec:
+    """The spec with a mixture of MLPs, whose chosen experts' shares are a softmax over their logits."""
+    if not experts or not chosen or chosen > experts:
+        raise contradiction(f"num_experts_per_tok sends each token to {chosen} experts, out of {experts}")
+    return replace(spec, experts=experts, experts_per_token=chosen)
+
+
 def plain_rotary(dim: int, head_dim: int, base: float, *, interleaved: bool = False) -> Rotary:
     """Rotary positions on `dim` channels, with no scaling."""
     if dim % 2 or not 0 < dim <= head_dim:
@@ -81,11 +115,26 @@ def plain_rotary(dim: int, head_dim: int, base: float, *, interleaved: bool = Fa
     return Rotary(dim=dim, base=float(base), frequencies=tuple(frequencies.tolist()), interleaved=interleaved)
 
 
-def rotary(config: Any, head_dim: int, *, partial: bool = False) -> Rotary:
-    """Reads rotary positions from `rope_parameters`, where transformers gathers every older spelling."""
+def with_rotary(spec: Spec, config: Any, *, partial: bool = False) -> Spec:
+    """The spec with the config's rotary positions, and the length that their scaling gives it."""
+    found = _rotary(config, spec.head_dim, partial)
+    length, scaling = config.max_position_embeddings, found.scaling or {}
+    original = scaling.get("original_max_position_embeddings", length)
+    match scaling.get("rope_type"):
+        case "linear":
+            length = max(length, int(length * scaling["factor"]))
+        case "yarn":
+            length = max(length, int(original * scaling["factor"]))
+        case "longrope":  # one token further, the frequencies of all earlier positions change, which no cache follows
+            length = min(length, original)
+    return replace(spec, max_positions=length).with_layers(rotary=found)
+
+
+def _rotary(config: Any, head_dim: int, partial: bool) -> Rotary:
+    """Reads `rope_parameters`, where transformers gathers every older spelling."""
     scaling = dict(config.rope_parameters)
     scaling.pop("type", None)
-    fraction = scaling.pop("partial_rotary_factor", 1.0)
+    fraction = positive("partial_rotary_factor", scaling.pop("partial_rotary_factor", 1.0))
     if fraction != 1.0 and not partial:
         raise refused("partial_rotary_factor", fraction, "transformers rotates whole heads in this family: remove it.")
     plain = plain_rotary(int(head_dim * fraction), head_dim, scaling.pop("rope_theta"))
@@ -98,6 +147,13 @@ def rotary(config: Any, head_dim: int, *, partial: bool = False) -> Rotary:
 
     try:
         frequencies, gain = ROPE_INIT_FUNCTIONS[kind](config)
-    except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
+    except (KeyError, TypeError, ValueError, ArithmeticError, RuntimeError) as error:
         raise contradiction(f"its {kind} rope settings are incomplete ({error!r})") from error
+    if len(frequencies) != len(plain.frequencies) or not frequencies.isfinite().all():
+        raise contradiction(f"its {kind} rope settings do not give {len(plain.frequencies)} finite frequencies")
+    # transformers derives these two from max_position_embeddings, which an artifact's config may change.
+    if kind in ("yarn", "longrope") and scaling.get("factor") is None:
+        scaling["factor"] = config.max_position_embeddings / scaling["original_max_position_embeddings"]
+    if kind == "longrope":
+        scaling["attention_factor"] = float(gain)
     return replace(plain, scaling=scaling, frequencies=tuple(frequencies.tolist()), gain=float(gain))

@@ -48,7 +48,7 @@ class Spec:
     head_dim: int = field(metadata=COMMON)
     intermediate: int = field(metadata=COMMON)
     vocab: int = field(metadata=COMMON)
-    max_positions: int | None = field(metadata=COMMON)
+    max_positions: int | None = field(metadata=COMMON)  # up to which this spec holds, with any rope scaling
     eps: float = field(metadata=COMMON)
     norm: Literal["layer", "rms"]
     activation: str  # gelu_tanh, gelu_erf, relu, silu, or the config's own name for any other
@@ -60,6 +60,13 @@ class Spec:
     experts: int = 0
     experts_per_token: int = 0
     norm_affine: bool = True
+    norm_bias: bool = True  # whether a LayerNorm with weights has a bias too; an RMS norm never has
+    norm_offset: float = 0.0  # added to every norm's weight before it is used
+    qk_norm: bool = False  # a norm on each query head and key head, ahead of rotary
+    qkv_clip: float | None = None  # the largest magnitude of q, k and v, as they leave their projections
+    embed_multiplier: float = 1.0  # on a token's row of the embedding
+    residual_multiplier: float = 1.0  # on what attention and the MLP add to the residual
+    logit_multiplier: float = 1.0
     embed_norm: bool = False
     final_norm: bool = True
     projected_dim: int | None = None  # the width of the embedding and the head, where it is not `hidden`
@@ -68,6 +75,16 @@ class Spec:
     @property
     def layers(self) -> int:
         return len(self.per_layer)
+
+    @property
+    def attention_width(self) -> int:
+        """The channels of all query heads together, which need not be `hidden`."""
+        return self.heads * self.head_dim
+
+    @property
+    def qkv_width(self) -> int:
+        """The channels of all query, key and value heads together."""
+        return (self.heads + 2 * self.kv_heads) * self.head_dim
 
     @property
     def windows(self) -> tuple[int | None, ...]:
@@ -83,6 +100,12 @@ class Spec:
         """The rotary positions of every layer, for a target that does not claim `rotary.varies`."""
         return self.per_layer[0].rotary
 
+    @property
+    def length_cause(self) -> str:
+        """What sets `max_positions`, as the start of "... 2048 positions"."""
+        longrope = "rotary.scaling=longrope" in self.features()
+        return "This model's longrope changes every position's frequencies past" if longrope else "The model has"
+
     def with_layers(self, **settings: Any) -> "Spec":
         """A copy with these `LayerSpec` fields set. A list gives each layer its own value."""
         columns = {name: v if isinstance(v, list) else [v] * self.layers for name, v in settings.items()}
@@ -97,7 +120,7 @@ class Spec:
         """All that a target must claim in order to be given this spec."""
         relations = {
             "kv_heads": self.kv_heads != self.heads,
-            "head_dim": self.heads * self.head_dim != self.hidden,
+            "head_dim": self.attention_width != self.hidden,
             "rotary.partial": any(layer.rotary and layer.rotary.dim < self.head_dim for layer in self.per_layer),
             "rotary.varies": any(layer.rotary != self.rotary for layer in self.per_layer),
             "window.varies": len(set(self.windows)) > 1,

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from llmconv.errors import InputError, UnsupportedError
+from llmconv.report import Finding
+from llmconv.source import unserved
 from llmconv.source.files import cause_of, quote, reading, refuse_placeholder
 from llmconv.source.refusals import quantised
 
@@ -19,21 +21,32 @@ MAX_LAYERS = 1024
 _LIMITS = {
     name: limit
     for limit, names in (
-        (MAX_LAYERS, "num_hidden_layers n_layer num_layers"),
-        (2**17, "hidden_size n_embd n_embed word_embed_proj_dim"),
-        (2**20, "intermediate_size n_inner ffn_dim"),
-        (2**12, "num_attention_heads n_head num_heads num_key_value_heads"),
+        (MAX_LAYERS, "num_hidden_layers n_layer n_layers num_layers"),
+        (2**17, "hidden_size n_embd n_embed d_model word_embed_proj_dim"),
+        (2**20, "intermediate_size moe_intermediate_size n_inner ffn_dim ffn_hidden_size max_seq_len"),
+        (2**12, "num_attention_heads n_head n_heads num_heads num_key_value_heads num_kv_heads"),
         (2**14, "head_dim rotary_dim"),
         (2**11, "num_local_experts num_experts num_experts_per_tok"),
         (2**22, "vocab_size"),
-        (2**27, "max_position_embeddings n_positions window_size"),
+        (2**27, "max_position_embeddings original_max_position_embeddings n_positions window_size"),
         (2**17, "num_labels"),
     )
     for name in names.split()
 }
 _UNDECLARED = ("head_dim", "n_embed", "num_labels")  # transformers reads these even where a class does not list them
-_EPSILONS = ("layer_norm_epsilon", "layer_norm_eps", "rms_norm_eps")
-_ROPE_RANGES = {"rope_theta": (1, 1e20), "factor": (1e-6, 1e9), "partial_rotary_factor": (0, 1)}
+_EPSILONS = ("layer_norm_epsilon", "layer_norm_eps", "rms_norm_eps", "norm_epsilon")
+_DROPOUT = re.compile("dropout$|pdrop$|^layerdrop$")
+_ROPE_RANGES = {
+    "rope_theta": (1, 1e20),
+    "partial_rotary_factor": (0, 1),
+    "original_max_position_embeddings": (2, 2**27),
+    **dict.fromkeys(("factor", "attention_factor", "short_factor", "long_factor"), (1e-6, 1e9)),
+    **dict.fromkeys(("low_freq_factor", "high_freq_factor"), (1e-6, 1e9)),
+    **dict.fromkeys(("beta_fast", "beta_slow", "mscale", "mscale_all_dim"), (0, 1e9)),
+}
+_MODEL_CLASSES = ("AutoConfig", "AutoModel", "AutoModelForCausalLM")
+# Their publishers' releases still name the code that they had before transformers took it in.
+_ADOPTED_CODE = ("falcon", "mpt", "phi", "phi3")
 # These choose kernels, which transformers may fetch from the Hub, or what a call returns. None changes the model.
 _RUN_SETTINGS = (
     "attn_implementation",
@@ -81,9 +94,9 @@ def check_model_kind(raw: dict[str, Any], path: Path, supported: Collection[str]
         if raw.get(name):
             raise quantised(path.parent, f"its {path.name} has a {name}")
 
-    auto_map = raw.get("auto_map")
-    own_code = isinstance(auto_map, dict) and auto_map.keys() & {"AutoConfig", "AutoModel", "AutoModelForCausalLM"}
-    if own_code and (kind in supported or kind not in CONFIG_MAPPING_NAMES):
+    own_code = _own_code(raw, path)
+    adopted = kind in _ADOPTED_CODE and own_code <= {f"configuration_{kind}", f"modeling_{kind}"}
+    if own_code and not adopted and (kind in supported or kind not in CONFIG_MAPPING_NAMES):
         way_out = (
             f"If transformers' own {kind} code computes the same, remove auto_map from a copy of the config."
             if kind in supported
@@ -93,6 +106,12 @@ def check_model_kind(raw: dict[str, Any], path: Path, supported: Collection[str]
             "remote-code", f"{path} asks for the model's own code (auto_map), which llmconv never runs. {way_out}"
         )
 
+    if kind in unserved.REASONS and kind not in supported:
+        raise UnsupportedError(
+            "unsupported-model-type",
+            f"{path} has the model_type {quote(kind)}, which no target can compute: it has {unserved.REASONS[kind]}. "
+            "Serve it from this folder with transformers or vLLM.",
+        )
     if evidence := _causal_obstacle(raw, kind, supported):
         raise InputError(
             "not-causal-lm",
@@ -107,6 +126,17 @@ def check_model_kind(raw: dict[str, Any], path: Path, supported: Collection[str]
         )
 
 
+def config_findings(raw: dict[str, Any], path: Path) -> list[Finding]:
+    """What to tell the user of a config that `check_model_kind` let through."""
+    if not (modules := _own_code(raw, path)):
+        return []
+    message = (
+        f"{path.name} names the model's own code ({', '.join(map(quote, sorted(modules)))}), which was not run or "
+        f"copied. The source is taken to be transformers' {raw['model_type']}, as without trust_remote_code."
+    )
+    return [Finding(code="own-code-not-run", severity="info", message=message)]
+
+
 def parse_config(raw: dict[str, Any], path: Path) -> "PreTrainedConfig":
     """Builds transformers' config object, after refusing values past the limits."""
     from transformers.models.auto.configuration_auto import CONFIG_MAPPING
@@ -114,6 +144,9 @@ def parse_config(raw: dict[str, Any], path: Path) -> "PreTrainedConfig":
     kind = _model_type(raw, path)
     if kind not in CONFIG_MAPPING:
         raise _bad(path, f"transformers does not know the model_type {quote(kind)}")
+    # AutoConfig makes a Ministral of a Mistral with layer_types. That matters only where they differ from its window.
+    if kind == "mistral" and raw.get("layer_types"):
+        kind = "mistral" if _same_as_window(raw) else "ministral"
     config_class = CONFIG_MAPPING[kind]
     _check_limits(raw, path, config_class)
     for name in raw:
@@ -131,21 +164,27 @@ def parse_config(raw: dict[str, Any], path: Path) -> "PreTrainedConfig":
     for name in ("dtype", "torch_dtype"):
         if settings.get(name) not in _DTYPES:  # the tensors decide the dtype, so a strange claim does no harm
             settings.pop(name, None)
+    settings["model_type"] = kind
     try:
         config = config_class.from_dict(copy.deepcopy(settings))
     except Exception as error:  # a bad value can raise anything in there
         raise _bad(path, f"transformers refuses it: {cause_of(error)}") from error
 
     _check_constants(config, path)
-    if kind == "mistral" and (layer_types := raw.get("layer_types")):
-        plain = "full_attention" if config.sliding_window is None else "sliding_attention"
-        if layer_types != [plain] * config.num_hidden_layers:
-            raise UnsupportedError(
-                "unsupported-setting",
-                f"{path} has layer_types, so transformers runs it as the model_type 'ministral'. "
-                "llmconv converts Mistral only with one sliding_window for every layer.",
-            )
     return config
+
+
+def _same_as_window(raw: dict[str, Any]) -> bool:
+    plain = "full_attention" if raw.get("sliding_window", True) is None else "sliding_attention"
+    return isinstance(raw["layer_types"], list) and all(kind == plain for kind in raw["layer_types"])
+
+
+def _own_code(raw: dict[str, Any], path: Path) -> set[str]:
+    """The modules that auto_map names for the model or its config, without any repository's name."""
+    auto_map = raw.get("auto_map", {})
+    if not isinstance(auto_map, dict):
+        raise _bad(path, f"auto_map is {quote(auto_map)}, not an object that names classes")
+    return {str(auto_map[name]).rpartition("--")[2].partition(".")[0] for name in _MODEL_CLASSES if name in auto_map}
 
 
 def _model_type(raw: dict[str, Any], path: Path) -> str:
@@ -197,11 +236,26 @@ def _check_limits(raw: dict[str, Any], path: Path, config_class: Any) -> None:
 
 
 def _check_constants(config: "PreTrainedConfig", path: Path) -> None:
-    """JSON as Python reads it admits NaN and Infinity, and transformers only logs a bad rope setting."""
-    rope = getattr(config, "rope_parameters", None)
-    ranges = [(name, getattr(config, name), 0.0, 1.0) for name in _EPSILONS if name in config.__dataclass_fields__]
-    if "rope_parameters" in config.__dataclass_fields__ and rope:
-        ranges += [(name, rope[name], *bounds) for name, bounds in _ROPE_RANGES.items() if rope.get(name) is not None]
+    """Refuses numbers that transformers would stumble on only once it builds or runs the model.
+
+    JSON as Python reads it also admits NaN and Infinity.
+    """
+    declared = {name: getattr(config, name, None) for name in config.__dataclass_fields__}
+    for name in config.sub_configs:
+        if declared.get(name) is not None:
+            _check_constants(declared[name], path)
+    ranges: list[tuple[str, Any, float, float]] = [
+        (name, value, 0, 1)
+        for name, value in declared.items()
+        if name in _EPSILONS or (_DROPOUT.search(name) and value is not None)
+    ]
+    rope = declared.get("rope_parameters") or {}
+    if not isinstance(rope, dict) or not isinstance(rope.get("rope_type", ""), str):
+        raise _bad(path, f"the rope settings are {quote(rope)}, not an object that names a rope_type")
+    for name, bounds in _ROPE_RANGES.items():
+        if (value := rope.get(name)) is not None:
+            listed = name in ("short_factor", "long_factor") and isinstance(value, list)
+            ranges += [(name, each, *bounds) for each in (value if listed else [value])]
     for name, value, low, high in ranges:
         if type(value) not in (int, float) or not low <= value <= high:
             raise _bad(path, f"{name} is {quote(value)}, not a number from {low:g} to {high:g}")

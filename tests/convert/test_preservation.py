@@ -66,7 +66,7 @@ def test_a_cast_that_overflows_is_an_error(target, convert, tmp_path):
 
 @pytest.mark.parametrize("family", tiny.DEEPSPEED_FAMILIES)
 def test_on_deepspeed_the_qkv_bias_is_there_exactly_where_the_source_has_one(family, tiny_source, convert):
-    expected = family in ("gpt2", "gpt_neox", "opt", "bloom", "qwen2")
+    expected = family in ("gpt2", "gpt_neox", "opt", "bloom", "qwen2", "gpt_bigcode", "starcoder2", "phi")
     tensors = stored(convert(tiny_source(family), "deepspeed", 2, check="none"))
     assert sum(key.endswith("attn_qkvb") for key in tensors) == 2 * expected
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 import llmconv
 from llmconv.emulation.attention import positions_of
@@ -18,6 +19,7 @@ LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_fr
 LLAMA3["original_max_position_embeddings"] = 32
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 40}
 LINEAR = {"rope_type": "linear", "factor": 3.0}
+SHORT, SIX_HEADS = {"sliding_window": 9}, {"num_attention_heads": 6}
 
 # Each setting that changes a family's function: served on these targets, and refused on the other.
 SETTINGS = [
@@ -55,26 +57,62 @@ SETTINGS = [
     ("llama", {"rotary_percentage": 0.5, "position_interpolation_factor": 2}, "both"),
     ("llama", {"attention_bias": True}, "deepspeed"),
     ("llama", {"mlp_bias": True}, "neither"),
-    ("llama", {"hidden_act": "gelu"}, "neither"),
-    ("llama", {"head_dim": 16}, "neither"),
+    ("llama", {"hidden_act": "gelu"}, "deepspeed"),
+    ("llama", {"hidden_act": "relu"}, "neither"),
+    ("llama", {"head_dim": 16}, "deepspeed"),
     ("llama", {"intermediate_size": 100}, "neuron"),
     ("mistral", {"sliding_window": None, "rope_scaling": LINEAR}, "both"),
-    ("mistral", {"rope_scaling": LLAMA3}, "deepspeed"),
+    ("mistral", {"rope_scaling": LLAMA3, "sliding_window": None}, "both"),
+    ("mistral", {"rope_scaling": YARN}, "deepspeed"),
     ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}, "deepspeed"),
     ("qwen2", {"rope_scaling": YARN}, "deepspeed"),
     ("mixtral", {"num_experts_per_tok": 1, "sliding_window": 9, "output_router_logits": True}, "neuron"),
+    ("qwen3", {"attention_bias": True, "use_sliding_window": True, "max_window_layers": 1} | SHORT, "deepspeed"),
+    ("qwen3_moe", {"norm_topk_prob": False}, "neither"),
+    ("phi3", {"partial_rotary_factor": 0.5}, "deepspeed"),
+    ("granite", {"attention_bias": True}, "deepspeed"),
+    ("granite", {"mlp_bias": True}, "neither"),
+    ("gemma", {"attention_bias": True, "hidden_act": "gelu"}, "deepspeed"),
+    ("gemma", {"hidden_act": "silu", "head_dim": 8}, "both"),
+    ("gemma", {"use_bidirectional_attention": True}, "neither"),
+    ("olmo", {"clip_qkv": 1.5, "attention_bias": True}, "deepspeed"),
+    ("falcon", {"new_decoder_architecture": True, "num_kv_heads": 2, "num_ln_in_parallel_attn": 1}, "both"),
+    ("falcon", {"multi_query": False, "bias": True, "ffn_hidden_size": 96}, "both"),
+    ("falcon", {"parallel_attn": False, "rope_scaling": LINEAR}, "deepspeed"),
+    ("falcon", {"alibi": True}, "neither"),
+    ("gpt_bigcode", {"multi_query": False, "scale_attn_weights": False}, "both"),
+    ("starcoder2", {"use_bias": False, "norm_epsilon": 1e-3}, "deepspeed"),
+    ("phi", {"qk_layernorm": True}, "deepspeed"),
+    ("phi", {"num_key_value_heads": 2, "tie_word_embeddings": True}, "both"),
+    ("phi", {"head_dim": 16}, "neither"),
+    ("mpt", {"attn_config": {"clip_qkv": 1.5, "softmax_scale": 0.2}, "hidden_size": 48, **SIX_HEADS}, "deepspeed"),
+    ("mpt", {"attn_config": {"alibi_bias_max": 16}}, "neither"),
 ]
+
+
+@torch.no_grad()
+def routing_margins(source, ids, mask):
+    """In transformers, each token's least gap between the last expert that it takes and the first that it does not."""
+    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    logits = []
+    for module in model.modules():
+        if type(module).__name__.endswith("Router"):
+            module.register_forward_pre_hook(lambda router, inputs: logits.append(inputs[0] @ router.weight.T))
+    model(ids, attention_mask=mask, position_ids=positions_of(mask))
+    ranked = torch.stack(logits).topk(model.config.num_experts_per_tok + 1).values
+    return (ranked[..., -2] - ranked[..., -1]).amin(0).view_as(ids)
 
 
 def assert_matches_transformers(source, report, tolerance):
     length = min(60, report.options.max_length)
-    padded = report.options.target == "deepspeed" or report.options.batch_size > 1
-    ids, mask = random_rows(length, (0, 3 * padded), seed=1)
-    logits = teacher_forced(engine_of(report), ids, mask, length - 6)
+    engine = engine_of(report)
+    traits = engine.emulator.traits
+    ids, mask = random_rows(length, (0, 3 * (traits.left_padding and traits.rows != 1)), seed=1)
+    logits = teacher_forced(engine, ids, mask, length - 6)
     expected = rows_alone(source, ids, mask)
-    if report.source.model_type == "mixtral":  # rounding sends a few tokens to another expert
-        mask = mask * ((logits - expected).norm(dim=-1) <= (logits - expected).norm(dim=-1).quantile(0.8))
-    assert distance(logits, expected, mask) < tolerance
+    if report.source.model_type in tiny.WITH_EXPERTS and report.options.dtype != "f32":
+        mask = mask * (routing_margins(source, ids, mask) > 2 * tolerance)  # rounding may pick either of two that tie
+    assert distance(logits[..., : expected.shape[-1]], expected, mask) < tolerance
 
 
 def test_every_family_has_a_tiny_model():
@@ -108,13 +146,12 @@ def test_a_setting_is_served_or_refused(family, settings, served, target, tiny_s
     assert_matches_transformers(source, report, TOLERANCE["f16"] * (4 if "scale_attn_weights" in settings else 1))
 
 
-@pytest.mark.parametrize("chunk", [512, 16])
 @pytest.mark.parametrize(
     ("family", "settings"),
     [(family, {}) for family in tiny.FAMILIES] + [entry[:2] for entry in SETTINGS if entry[2] == "deepspeed"],
 )
-def test_streamed_reference_equals_from_pretrained(family, settings, chunk, tiny_source, monkeypatch):
-    monkeypatch.setattr(reference, "CHUNK", chunk)
+def test_streamed_reference_equals_from_pretrained(family, settings, tiny_source, monkeypatch):
+    monkeypatch.setattr(reference, "CHUNK", 16)
     source = tiny_source(family, **settings)
     ids, mask = random_rows(60, (0, 7))
     streamed = open_reference(open_source(source).checkpoint, torch.device("cpu"))

@@ -6,9 +6,11 @@ from pathlib import Path
 
 import pytest
 from transformers import AutoConfig
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 from llmconv.errors import InputError, UnsupportedError
-from llmconv.source.config import MAX_JSON_BYTES, check_model_kind, parse_config, read_json
+from llmconv.source import unserved
+from llmconv.source.config import MAX_JSON_BYTES, check_model_kind, config_findings, parse_config, read_json
 from tests import tiny
 
 PATH = Path("model/config.json")
@@ -142,18 +144,43 @@ def test_not_a_causal_language_model(model_type, settings):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "settings"), [("gemma", {}), ("brand_new", {}), ("phi3", {"auto_map": {"AutoConfig": "old.Config"}})]
+    ("model_type", "settings"), [("xglm", {}), ("brand_new", {}), ("xglm", {"auto_map": {"AutoConfig": "old.Config"}})]
 )
 def test_an_unsupported_type_lists_the_supported(model_type, settings):
     with pytest.raises(UnsupportedError, match=f"{model_type}.*{', '.join(sorted(tiny.FAMILIES))}"):
         parse(model_type, **settings)
 
 
+@pytest.mark.parametrize(
+    ("model_type", "architecture", "reason"),
+    [
+        ("gemma2", "Gemma2ForCausalLM", "soft caps"),
+        ("gemma3", "Gemma3ForConditionalGeneration", "differ between layers"),
+        ("olmo2", "Olmo2ForCausalLM", "norms after attention"),
+    ],
+)
+def test_a_family_that_no_target_computes_gets_the_reason_and_the_next_step(model_type, architecture, reason):
+    with pytest.raises(UnsupportedError, match=f"{model_type}.*{reason}.*transformers or vLLM"):
+        parse(model_type, architectures=[architecture])
+
+
+def test_the_families_that_no_target_computes_are_real_and_have_no_policy():
+    assert set(unserved.REASONS) <= set(CONFIG_MAPPING_NAMES) - set(tiny.FAMILIES)
+
+
+def test_only_code_that_transformers_took_in_may_be_named():
+    published = {"AutoModelForCausalLM": "microsoft/Phi-3-mini-4k-instruct--modeling_phi3.Phi3ForCausalLM"}
+    assert parse("phi3", auto_map=published).model_type == "phi3"
+    assert "'modeling_phi3'" in config_findings({"model_type": "phi3", "auto_map": published}, PATH)[0].message
+    for model_type, module in (("phi3", "modeling_phi3_v"), ("llama", "modeling_llama")):
+        with pytest.raises(InputError, match="own code"):
+            parse(model_type, auto_map={"AutoModelForCausalLM": f"{module}.Model"})
+
+
 def test_settings_that_differ_by_layer(tmp_path):
     settings = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "mistral", **settings}))
-    with pytest.raises(UnsupportedError, match=AutoConfig.from_pretrained(tmp_path).model_type + "'"):
-        parse("mistral", **settings)
+    assert type(parse("mistral", **settings)) is type(AutoConfig.from_pretrained(tmp_path))
     assert parse("mistral", num_hidden_layers=2, layer_types=["sliding_attention"] * 2).sliding_window == 4096
     with pytest.raises(UnsupportedError, match="per_layer_config"):
         parse("llama", per_layer_config={"1": {"rms_norm_eps": 0.1}})

@@ -9,13 +9,10 @@ from llmconv.policies.spec import Spec
 
 
 def describe(config: Any) -> Spec:
-    sizes = settings.sizes(config)
-    kinds = config.attention_layers
-    if len(kinds) != config.num_layers or not set(kinds) <= {"global", "local"}:
-        raise settings.contradiction(f"attention_layers must name {config.num_layers} layers as global or local")
-    size = settings.window("window_size", config.window_size)
+    kinds = {"global": None, "local": settings.window("window_size", config.window_size)}
+    windows = settings.by_layer("attention_layers", config.attention_layers, kinds, config.num_layers)
     return Spec(
-        **sizes,
+        **settings.sizes(config),
         intermediate=config.intermediate_size or 4 * config.hidden_size,
         norm="layer",
         eps=config.layer_norm_epsilon,
@@ -23,7 +20,7 @@ def describe(config: Any) -> Spec:
         wiring="sequential",
         positions="learned",
         biases=frozenset({"o", "mlp"}),
-    ).with_layers(scale=1.0, window=[size if kind == "local" else None for kind in kinds])
+    ).with_layers(scale=1.0, window=windows)
 
 
 POLICY = Policy(

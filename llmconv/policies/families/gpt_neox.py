@@ -9,9 +9,8 @@ from llmconv.policies.spec import Spec
 
 
 def describe(config: Any) -> Spec:
-    sizes = settings.sizes(config)
-    return Spec(
-        **sizes,
+    spec = Spec(
+        **settings.sizes(config),
         intermediate=config.intermediate_size,
         norm="layer",
         eps=config.layer_norm_eps,
@@ -19,7 +18,8 @@ def describe(config: Any) -> Spec:
         wiring="parallel" if config.use_parallel_residual else "sequential",
         positions="rotary",
         biases=frozenset({"qkv", "o", "mlp"} if config.attention_bias else {"mlp"}),
-    ).with_layers(rotary=settings.rotary(config, sizes["head_dim"], partial=True))
+    )
+    return settings.with_rotary(spec, config, partial=True)
 
 
 POLICY = Policy(

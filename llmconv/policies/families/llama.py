@@ -8,25 +8,31 @@ from llmconv.policies.policy import Policy
 from llmconv.policies.spec import Spec
 
 
-def shaped_like_llama(config: Any, biases: frozenset[str] = frozenset()) -> Spec:
-    sizes = settings.sizes(config, grouped=True)
+def shaped_like_llama(
+    config: Any, biases: frozenset[str] = frozenset(), *, partial_rotary: bool = False, **departures: Any
+) -> Spec:
+    """The spec of a family that names its settings as Llama does. `departures` are the fields in which it differs."""
     settings.check_padding_row(config)
-    return Spec(
-        **sizes,
-        intermediate=config.intermediate_size,
-        norm="rms",
-        eps=config.rms_norm_eps,
-        activation=settings.activation(config.hidden_act),
-        wiring="sequential",
-        positions="rotary",
-        biases=biases,
-        gated=True,
-    ).with_layers(rotary=settings.rotary(config, sizes["head_dim"]))
+    fields: dict[str, Any] = settings.sizes(config, grouped=True) | {
+        "intermediate": config.intermediate_size,
+        "norm": "rms",
+        "eps": getattr(config, "rms_norm_eps", None),
+        "activation": settings.activation(config.hidden_act),
+        "wiring": "sequential",
+        "positions": "rotary",
+        "biases": biases,
+        "gated": True,
+    }
+    return settings.with_rotary(Spec(**fields | departures), config, partial=partial_rotary)
+
+
+def attention_biases(config: Any) -> frozenset[str]:
+    """The biases that `attention_bias` turns on."""
+    return frozenset({"qkv", "o"} if config.attention_bias else ())
 
 
 def describe(config: Any) -> Spec:
-    present = {"qkv": config.attention_bias, "o": config.attention_bias, "mlp": config.mlp_bias}
-    return shaped_like_llama(config, frozenset(name for name, there in present.items() if there))
+    return shaped_like_llama(config, attention_biases(config).union(["mlp"] if config.mlp_bias else []))
 
 
 POLICY = Policy(

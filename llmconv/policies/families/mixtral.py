@@ -10,10 +10,7 @@ from llmconv.policies.spec import Spec
 
 
 def describe(config: Any) -> Spec:
-    experts, chosen = config.num_local_experts, config.num_experts_per_tok
-    if not 1 <= chosen <= experts:
-        raise settings.contradiction(f"each token goes to {chosen} experts, out of {experts}")
-    return replace(mistral.describe(config), experts=experts, experts_per_token=chosen)
+    return settings.with_experts(mistral.describe(config), config.num_local_experts, config.num_experts_per_tok)
 
 
 POLICY = replace(

@@ -9,12 +9,7 @@ from llmconv.policies.spec import Spec
 
 
 def describe(config: Any) -> Spec:
-    size = settings.window("sliding_window", config.sliding_window)
-    known = {"full_attention": None} | ({"sliding_attention": size} if size else {})
-    if len(config.layer_types) != config.num_hidden_layers or not set(config.layer_types) <= set(known):
-        raise settings.contradiction(f"layer_types must name {config.num_hidden_layers} layers as {' or '.join(known)}")
-    spec = llama.shaped_like_llama(config, frozenset({"qkv"}))
-    return spec.with_layers(window=[known[kind] for kind in config.layer_types])
+    return llama.shaped_like_llama(config, frozenset({"qkv"})).with_layers(window=settings.windows(config))
 
 
 POLICY = replace(llama.POLICY, describe=describe)

@@ -21,7 +21,7 @@ def obstacle(spec: Spec, options: Options) -> str | None:
     if options.dtype == "f32" and NARROW // 2 < spec.hidden <= NARROW:
         return f"DeepSpeed has no f32 norm kernel for a hidden size of {spec.hidden}. Convert with --dtype f16 or bf16."
     # In f32, transform.cu shares a rank's heads among blocks of 4096 channels, and drops any left over.
-    heads, blocks = spec.heads // options.degree, -(-spec.hidden // options.degree // 4096)
+    heads, blocks = spec.heads // options.degree, -(-spec.attention_width // options.degree // 4096)
     if options.dtype == "f32" and spec.positions != "alibi" and heads % blocks:
         return f"DeepSpeed's f32 kernels cannot share {heads} heads among {blocks} blocks. Use --dtype f16 or bf16."
     return None
@@ -42,20 +42,30 @@ def rotary_in_kernel(spec: Spec, options: Options) -> bool:
     return load is not None and spec.head_dim * size / load in (4, 8, 16, 32)
 
 
-def context_is_overwritten(degree: int) -> bool:
+def norm_is_overwritten(spec: Spec, degree: int) -> bool:
+    """Whether the QKV projection writes where it reads: it writes from 0 on, and reads from 3 hidden states on."""
+    return spec.qkv_width // degree > 3 * spec.hidden
+
+
+def projection_overwrites_context(spec: Spec, degree: int) -> bool:
     """Whether the output projection writes where it reads.
 
-    In units of the hidden state's size, it writes the workspace from 0 to 1 and reads from 4/degree to 5/degree.
+    It writes one hidden state from the workspace's start, and reads from 4 times a rank's attention channels on.
     """
+    return 4 * spec.attention_width // degree < spec.hidden
+
+
+def context_is_overwritten(degree: int) -> bool:
+    """The same, for a model whose heads are as wide together as its hidden state."""
     return degree > 4
 
 
 def workspace_tokens(spec: Spec, degree: int, prompt: int, length: int) -> int:
     """The cache length to ask for, so that a prompt's activations end before the cache begins.
 
-    pt_binding.cpp leaves them 10 times a rank's share of the hidden size for each token of cache.
+    pt_binding.cpp leaves them 10 times the channels of a rank's heads for each token of cache.
     """
-    return max(length, -(-prompt * _activation_width(spec, degree) * degree // (10 * spec.hidden)))
+    return max(length, -(-prompt * _activation_width(spec, degree) * degree // (10 * spec.attention_width)))
 
 
 def workspace_bytes(spec: Spec, options: Options, rows: int, tokens: int) -> int:
@@ -69,10 +79,11 @@ def workspace_bytes(spec: Spec, options: Options, rows: int, tokens: int) -> int
 def max_rows(spec: Spec, degree: int, prompt: int, length: int) -> int:
     """The largest batch in which no tensor outgrows the kernels' offsets."""
     scores = spec.heads // degree * max(prompt * prompt, length)
-    cache = spec.hidden // degree * workspace_tokens(spec, degree, prompt, length)
+    cache = spec.attention_width // degree * workspace_tokens(spec, degree, prompt, length)
     return MAX_ELEMENTS // max(scores, cache, prompt * _activation_width(spec, degree))
 
 
 def _activation_width(spec: Spec, degree: int) -> int:
     inner = spec.intermediate * (2 if spec.gated else 1) // degree
-    return max((5 if spec.hidden <= NARROW else 4) * spec.hidden, 3 * spec.hidden + inner)
+    attention = 6 * spec.attention_width // degree
+    return max((5 if spec.hidden <= NARROW else 4) * spec.hidden, 3 * spec.hidden + inner, attention)

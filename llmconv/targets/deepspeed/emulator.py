@@ -4,6 +4,7 @@ File names in comments are DeepSpeed's. Each rank works on its own copy of the n
 """
 
 from functools import reduce
+from math import inf
 
 import torch
 from torch import Tensor
@@ -14,8 +15,6 @@ from llmconv.emulation.attention import (
     Cache,
     Step,
     alibi_slopes,
-    distances,
-    positions_of,
     query_blocks,
     rotary_terms,
     rotate_half,
@@ -25,7 +24,7 @@ from llmconv.emulation.traits import CENTRE_KEYS, Traits, doublings
 from llmconv.errors import ArtifactError
 from llmconv.reference.outputs import LayerOutputs
 from llmconv.reference.rounding import Rounding
-from llmconv.targets.deepspeed.files import QKV_BIAS, DeepSpeedFiles
+from llmconv.targets.deepspeed.files import HEAD_NORMS, QKV_BIAS, DeepSpeedFiles
 from llmconv.targets.deepspeed.limits import obstacle
 
 MASK_FILL = -10000.0  # softmax.cu: the score of a future token, and of a register that holds none
@@ -65,12 +64,14 @@ class DeepSpeedEmulator(Emulator):
 
     def embed(self, non_layer: Weights, ids: Tensor, positions: Tensor, arithmetic: Arithmetic) -> Tensor:
         hidden = non_layer["embed.weight"][ids].float()
+        if self.spec.embed_multiplier != 1:
+            hidden = arithmetic.round(hidden * self.spec.embed_multiplier)
         if "project_in.weight" in non_layer:
             hidden = arithmetic.round(hidden @ non_layer["project_in.weight"].T)
         if "positions.weight" in non_layer:
             hidden = arithmetic.round(hidden + non_layer["positions.weight"][positions + self.spec.position_offset])
         if self.spec.embed_norm:
-            hidden = self._norm(hidden, non_layer["embed_norm.weight"], non_layer["embed_norm.bias"], arithmetic)
+            hidden = self._norm(hidden, non_layer["embed_norm.weight"], non_layer.get("embed_norm.bias"), arithmetic)
         return hidden
 
     def logits(self, non_layer: Weights, hidden: Tensor, arithmetic: Arithmetic) -> Tensor:
@@ -80,7 +81,8 @@ class DeepSpeedEmulator(Emulator):
             )
         if "project_out.weight" in non_layer:
             hidden = arithmetic.round(hidden @ non_layer["project_out.weight"].T)
-        return head_product(hidden, non_layer["head.weight"]) + non_layer.get("head.bias", 0)
+        logits = head_product(hidden, non_layer["head.weight"]) + non_layer.get("head.bias", 0)
+        return logits * self.spec.logit_multiplier
 
     def layer(
         self,
@@ -174,8 +176,15 @@ class DeepSpeedEmulator(Emulator):
         spec, alibi = self.spec, self.spec.positions == "alibi"
         heads, kv_heads = spec.heads // self.options.degree, spec.kv_heads // self.options.degree
         fused = self._heads(arithmetic.linear(normed, own["attention.attn_qkvw"], own.get(QKV_BIAS)))
+        if spec.qkv_clip:
+            fused = fused.clamp(-arithmetic.constant(spec.qkv_clip), arithmetic.constant(spec.qkv_clip))
         # The class for ALiBi alone keeps q, k and v together head by head (ds_attention.py).
         q, k, v = fused.unflatten(1, (heads, 3)).unbind(2) if alibi else fused.split([heads, kv_heads, kv_heads], 1)
+        if spec.qk_norm:
+            q, k = (
+                arithmetic.round(normalise(x, spec.norm, spec.eps, own[f"{part}.weight"], own.get(f"{part}.bias")))
+                for x, part in zip((q, k), HEAD_NORMS, strict=True)
+            )
         q, k = self._rotated(q, step, arithmetic), self._rotated(k, step, arithmetic)
         cached = state.caches.setdefault(rank, Cache()).extend(k, v)
         keys, values = (tensor.repeat_interleave(heads // kv_heads, 1) for tensor in cached)
@@ -184,14 +193,14 @@ class DeepSpeedEmulator(Emulator):
         scale, window, results = spec.scales[index], spec.windows[index], []
         for low, high in query_blocks(step.start, total, rows * heads * total):
             scores = arithmetic.product(q[:, :, low - step.start : high - step.start], keys[:, :, :high].mT)
+            back = step.distances(low, high)
             if alibi:
                 slopes = alibi_slopes(spec.heads).to(scores)[rank * heads : (rank + 1) * heads, None, None]
-                offsets = arithmetic.round(slopes * positions_of(step.mask)[:, None, None, :high])
-                scores = arithmetic.round(scores) * scale + offsets
+                scores = arithmetic.round_unwatched(arithmetic.round(scores) - slopes / scale * back.clamp(min=0))
+                scores = scores * scale
             else:
                 scores = arithmetic.round_unwatched(scores * scale)
-            back = distances(low, high, scores.device)
-            visible = (back >= 0) & (back < (window or total)) & step.mask[:, None, None, :high]
+            visible = (back >= 0) & (back < (window or inf)) & step.mask[:, None, None, :high]
             if state.scores:
                 state.scores.include(scores, visible, step.mask[:, low:high])
             # Padding and windows are masked by addition, so an infinite score there is not hidden.

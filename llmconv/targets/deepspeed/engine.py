@@ -1,6 +1,8 @@
 """A whole model on DeepSpeed's kernels: one rank's layers, between an embedding and a head in PyTorch."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 import torch.nn.functional as F
@@ -8,13 +10,21 @@ from torch import Tensor
 
 from llmconv import progress
 from llmconv.dtypes import TORCH_DTYPES
-from llmconv.emulation.attention import alibi_slopes, positions_of
+from llmconv.emulation.attention import positions_of
 from llmconv.errors import InputError, MachineError, UnsupportedError
 from llmconv.options import Options
 from llmconv.targets.deepspeed import bounds, installation
 from llmconv.targets.deepspeed.files import DeepSpeedFiles
 from llmconv.targets.deepspeed.group import Group
-from llmconv.targets.deepspeed.layers import Rotation, build_layer
+from llmconv.targets.deepspeed.layers import build_layer, positions_outside_kernel, sums_in_layer
+
+
+@contextmanager
+def _gpu_memory(message: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise MachineError("gpu-memory", message) from error
 
 
 class KernelEngine:
@@ -23,33 +33,34 @@ class KernelEngine:
     def __init__(self, files: DeepSpeedFiles, options: Options, group: Group) -> None:
         self.spec = spec = files.spec
         self.options, self.device, self.agree = options, group.device, group.agree
-        self._dtype = TORCH_DTYPES[options.dtype]
+        self._dtype, self._group = TORCH_DTYPES[options.dtype], group
         if reason := bounds.obstacle(spec, options):
             raise UnsupportedError("kernel-limit", reason)
         if warning := installation.version_warning():
             warnings.warn(warning, stacklevel=2)
-        with progress.step("Building DeepSpeed's kernels"):
-            self._load_kernels()
-        self._rotation = None
-        if spec.rotary and not bounds.rotary_in_kernel(spec, options):
-            self._rotation = Rotation(spec.rotary, spec, options, self.device)
-        self._slopes = alibi_slopes(spec.heads).to(self.device)
-        self._layers = []
-        try:
-            with progress.step("Loading layers", spec.layers) as advance:
-                for index in range(spec.layers):
-                    weights = files.layer(group.rank, index)
-                    self._layers.append(build_layer(spec, options, index, weights, group, self._rotation))
-                    advance(1)
-            self._non_layer = {
-                role: weight.to(self.device).to(torch.float32 if role.startswith("head.") else self._dtype)
-                for role, weight in files.non_layer().items()
-            }
-        except torch.OutOfMemoryError as error:
-            message = "The model does not fit in the GPU's free memory. Convert with a larger --mp, on more GPUs."
-            raise MachineError("gpu-memory", message) from error
+        advice = "Convert with a larger --mp, on more GPUs."
+        with group.together(), _gpu_memory(f"The model does not fit in the GPU's free memory. {advice}"):
+            with progress.step("Building DeepSpeed's kernels"):
+                self._load_kernels()
+            self._load_weights(files)
         torch.cuda.empty_cache()  # the kernels measure the free memory once, at the process's first prompt
         self.start()
+
+    def _load_weights(self, files: DeepSpeedFiles) -> None:
+        spec, group = self.spec, self._group
+        self._positions = positions_outside_kernel(spec, self.options, group)
+        # BloomSelfAttention demands a tensor, and its kernel takes one of a single dimension for none.
+        self._no_alibi = torch.empty(1, device=self.device) if spec.positions == "alibi" else None
+        self._layers = []
+        with progress.step("Loading layers", spec.layers) as advance:
+            for index in range(spec.layers):
+                weights = files.layer(group.rank, index)
+                self._layers.append(build_layer(spec, self.options, index, weights, group, self._positions))
+                advance(1)
+        self._non_layer = {
+            role: weight.to(self.device).to(torch.float32 if role.startswith("head.") else self._dtype)
+            for role, weight in files.non_layer().items()
+        }
 
     def _load_kernels(self) -> None:
         try:
@@ -81,18 +92,27 @@ class KernelEngine:
             raise InputError("too-long", f"{total} tokens are past the limit of {self._length}.")
         if mask.shape != (rows, total) or (self._cached and rows != self._rows):
             raise InputError("bad-input", "The mask must cover the cached tokens and the new ones, in the same rows.")
-        ids, mask = ids.to(self.device), mask.to(self.device)
+        shortage = f"The GPU ran out of memory on {rows} rows of {total} tokens. Use fewer rows or fewer tokens."
+        # The kernels would take several tokens after the prompt for a new prompt.
+        pieces = ids.split(1 if self._cached else new, 1)
         with torch.cuda.device(self.device.index if self.device.type == "cuda" else -1):
             if not self._cached:
-                self._rows, self._padded = rows, not mask.all()
-                self._allocate(rows, new)
-                self._forget()
-                hidden = self._run(ids, mask)
-            elif new == 1:
-                hidden = self._run(ids, mask)
-            else:  # the kernels would take several tokens for a new prompt
-                hidden = torch.cat([self._run(id, mask[:, : self._cached + 1]) for id in ids.split(1, 1)], 1)
-            return self._head(hidden[:, -1:] if last_only else hidden)
+                with self._group.together(), _gpu_memory(shortage):
+                    self._begin(mask, new)
+            sums = len(pieces) * self.spec.layers * sums_in_layer(self.spec)
+            spare = self._spare[: pieces[0].numel() * self.spec.hidden]
+            with self._group.together(sums, spare), _gpu_memory(shortage):
+                mask = mask.to(self.device)
+                parts = [self._run(part.to(self.device), mask[:, : self._cached + part.shape[1]]) for part in pieces]
+                hidden = torch.cat(parts, 1) if parts[1:] else parts[0]
+                return self._head(hidden[:, -1:] if last_only else hidden)
+
+    def _begin(self, mask: Tensor, prompt: int) -> None:
+        self._rows, self._padded = len(mask), not mask.all()
+        size = self._rows * prompt * self.spec.hidden if self.options.degree > 1 else 0
+        self._spare = torch.empty(size, dtype=self._dtype, device=self.device)
+        self._allocate(self._rows, prompt)
+        self._forget()
 
     def _allocate(self, rows: int, prompt: int) -> None:
         spec, degree = self.spec, self.options.degree
@@ -113,9 +133,8 @@ class KernelEngine:
             raise shortage
         try:
             # A rank other than 0 keeps it from printing. Equal bounds keep it from shortening the cache in silence.
-            self._workspace.allocate_workspace(
-                spec.hidden, spec.heads, prompt, rows, spec.layers, degree, spec.positions == "alibi", 1, tokens, tokens
-            )
+            sizes = spec.attention_width, spec.heads, prompt, rows, spec.layers, degree
+            self._workspace.allocate_workspace(*sizes, spec.positions == "alibi", 1, tokens, tokens)
         except RuntimeError as error:
             raise shortage from error
 
@@ -138,13 +157,10 @@ class KernelEngine:
 
     def _run(self, ids: Tensor, mask: Tensor) -> Tensor:
         new, total = ids.shape[1], mask.shape[1]
-        positions = None if self.spec.positions == "rotary" else positions_of(mask)
-        hidden, alibi = self._embed(ids, positions), None
+        hidden, alibi = self._embed(ids, mask), self._no_alibi
         masks = {window: self._mask(mask, new, window) for window in set(self.spec.windows)}
-        if positions is not None and self.spec.positions == "alibi":
-            alibi = (self._slopes[:, None] * positions[:, None]).to(self._dtype).view(-1, 1, total)
-        if self._rotation:
-            self._rotation.seek(self._cached, total)
+        if self._positions:
+            self._positions.seek(self._cached, total)
         for layer, window in zip(self._layers, self.spec.windows, strict=True):
             hidden = layer.forward(self._with_spare_rows(hidden), attention_mask=masks[window], alibi=alibi)
         self._cached = total
@@ -172,13 +188,15 @@ class KernelEngine:
             fill /= -10000  # BloomSelfAttention multiplies by this
         return torch.zeros(hide.shape, dtype=self._dtype, device=self.device).masked_fill_(hide, fill)
 
-    def _embed(self, ids: Tensor, positions: Tensor | None) -> Tensor:
+    def _embed(self, ids: Tensor, mask: Tensor) -> Tensor:
         non_layer = self._non_layer
         hidden = F.embedding(ids, non_layer["embed.weight"])
+        if self.spec.embed_multiplier != 1:
+            hidden = hidden * self.spec.embed_multiplier
         if self.spec.projected_dim:
             hidden = F.linear(hidden, non_layer["project_in.weight"])
-        if positions is not None and self.spec.positions == "learned":
-            rows = positions[:, -ids.shape[1] :] + self.spec.position_offset
+        if self.spec.positions == "learned":
+            rows = positions_of(mask)[:, -ids.shape[1] :] + self.spec.position_offset
             hidden = hidden + F.embedding(rows, non_layer["positions.weight"])
         return self._norm(hidden, "embed_norm") if self.spec.embed_norm else hidden
 
@@ -187,7 +205,8 @@ class KernelEngine:
             hidden = self._norm(hidden, "final_norm")
         if self.spec.projected_dim:
             hidden = F.linear(hidden, self._non_layer["project_out.weight"])
-        return F.linear(hidden.float(), self._non_layer["head.weight"], self._non_layer.get("head.bias"))
+        logits = F.linear(hidden.float(), self._non_layer["head.weight"], self._non_layer.get("head.bias"))
+        return logits if self.spec.logit_multiplier == 1 else logits.mul_(self.spec.logit_multiplier)
 
     def _norm(self, hidden: Tensor, part: str) -> Tensor:
         shape, weight = hidden.shape[-1:], self._non_layer.get(f"{part}.weight")

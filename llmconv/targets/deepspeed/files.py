@@ -15,15 +15,18 @@ from llmconv.errors import ArtifactError
 from llmconv.options import Options
 from llmconv.policies import policy_for
 from llmconv.policies.model import Lazy
+from llmconv.policies.policy import Policy
 from llmconv.policies.roles import Shape, place_of
 from llmconv.policies.spec import Spec
 from llmconv.report import Finding
 from llmconv.source.config import read_json
 from llmconv.source.tensors import StoredTensor, open_weights
+from llmconv.targets.deepspeed.limits import kernel_spec
 
 STOCK_JSON = "ds_inference_config.json"
 NON_TP = "non-tp.pt"
 QKV_BIAS = "attention.attn_qkvb"
+HEAD_NORMS = ("q_norm", "k_norm")
 
 
 def part_name(rank: int, layer: int) -> str:
@@ -37,14 +40,14 @@ def rank_shapes(spec: Spec, degree: int) -> dict[str, Shape]:
     The kernels need both of a LayerNorm's vectors, and an ungated MLP's biases, so those are always there.
     """
     hidden, units = spec.hidden, spec.intermediate // degree
-    qkv = (spec.heads + 2 * spec.kv_heads) * spec.head_dim // degree
+    qkv = spec.qkv_width // degree
     two_norms, layer_norm = spec.wiring != "parallel-shared-norm", spec.norm == "layer"
     table: dict[str, tuple[Shape, bool]] = {
         "norm_w": ((hidden,), True),
         "norm_b": ((hidden,), layer_norm),
         "attention.attn_qkvw": ((hidden, qkv), True),
         QKV_BIAS: ((qkv,), "qkv" in spec.biases),
-        "attention.attn_ow": ((hidden // degree, hidden), True),
+        "attention.attn_ow": ((spec.attention_width // degree, hidden), True),
         "attention.attn_ob": ((hidden,), "o" in spec.biases or (layer_norm and two_norms)),
         "mlp.attn_nw": ((hidden,), two_norms),
         "mlp.attn_nb": ((hidden,), two_norms and layer_norm),
@@ -56,6 +59,13 @@ def rank_shapes(spec: Spec, degree: int) -> dict[str, Shape]:
     return {name: shape for name, (shape, present) in table.items() if present}
 
 
+def unslotted(policy: Policy, spec: Spec) -> dict[str, str]:
+    """A layer's roles that the kernels have no slot for. Each rank holds them whole, under the family's names."""
+    modules = {mapping.part: mapping.module for mapping in policy.layer}
+    roles = (role.partition(".") for role in spec.layer_shapes())
+    return {f"{part}.{leaf}": f"{modules[part]}.{leaf}" for part, _, leaf in roles if part in HEAD_NORMS}
+
+
 class DeepSpeedFiles(ArtifactFiles):
     """An artifact's non-layer weights and each rank's layers, cast to its dtype."""
 
@@ -63,7 +73,7 @@ class DeepSpeedFiles(ArtifactFiles):
         super().__init__(folder, options)
         with artifact_faults():
             raw = read_json(folder / CONFIG)
-            spec = spec_of(raw, folder / CONFIG)
+            spec = kernel_spec(spec_of(raw, folder / CONFIG), options.degree)
         self.spec = replace(spec, activation="gelu_tanh") if spec.activation == "gelu_erf" else spec  # gelu.cu
         self.model_type: str = raw["model_type"]
         self.policy = policy_for(self.model_type)
@@ -94,11 +104,17 @@ class DeepSpeedFiles(ArtifactFiles):
         return {role: lazy.load(torch.float32) for role, lazy in roles if stage in (None, place_of(role, None).stage)}
 
     def layer(self, rank: int, index: int) -> dict[str, Tensor]:
-        """Reads a rank's layer under DeepSpeed's names, with any QKV bias that centred keys added."""
+        """Reads a rank's layer under DeepSpeed's names, with any QKV bias that centred keys added.
+
+        A tensor that has no such name comes under its role.
+        """
         prefix, shapes = self.policy.layer_prefix(index), rank_shapes(self.spec, self.options.degree)
         if prefix + QKV_BIAS in self.index(rank):
             shapes[QKV_BIAS] = shapes["attention.attn_qkvw"][1:]
-        return {name: self.read(Name(prefix + name, rank), shape) for name, shape in shapes.items()}
+        tensors = {name: self.read(Name(prefix + name, rank), shape) for name, shape in shapes.items()}
+        for role, name in unslotted(self.policy, self.spec).items():
+            tensors[role] = self.read(Name(prefix + name, rank), (self.spec.head_dim,))
+        return tensors
 
     def loader_findings(self, plan: Plan, foreign: bool) -> Iterator[Finding]:
         path = self.folder / STOCK_JSON

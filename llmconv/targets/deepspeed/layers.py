@@ -8,10 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from llmconv.dtypes import TORCH_DTYPES
+from llmconv.emulation.arithmetic import normalise
+from llmconv.emulation.attention import alibi_slopes, distances
 from llmconv.options import Options
 from llmconv.policies.spec import Rotary, Spec
-from llmconv.targets.deepspeed import bounds
-from llmconv.targets.deepspeed.files import QKV_BIAS
+from llmconv.targets.deepspeed import bounds, limits
+from llmconv.targets.deepspeed.files import HEAD_NORMS, QKV_BIAS
 from llmconv.targets.deepspeed.group import Group
 
 Operation = Callable[..., Any]
@@ -48,13 +50,49 @@ class Rotation:
         return rotate_and_attend
 
 
+class Alibi:
+    """ALiBi as a penalty on each key's distance from the query, added before the softmax kernel.
+
+    The kernel's own is each key's position times the slope, in the layers' dtype, which far along a row cannot tell
+    neighbours apart.
+    """
+
+    def __init__(self, spec: Spec, options: Options, group: Group) -> None:
+        self._slopes = alibi_slopes(spec.heads).chunk(options.degree)[group.rank][:, None, None].to(group.device)
+
+    def seek(self, start: int, stop: int) -> None:
+        """Selects the positions of the tokens that come next."""
+        self._back = distances(start, stop, self._slopes.device).clamp_(min=0).float()
+
+    def before(self, softmax: Operation, scale: float) -> Operation:
+        """Wraps the softmax kernel, which multiplies the scores that it is given by `scale`."""
+        slopes = self._slopes / scale
+
+        def penalise_and_softmax(attn_scores: Tensor, **arguments: Any) -> Any:
+            return softmax(attn_scores=attn_scores.addcmul_(slopes, self._back, value=-1), **arguments)
+
+        return penalise_and_softmax
+
+
+Positions = Rotation | Alibi | None
+
+
+def positions_outside_kernel(spec: Spec, options: Options, group: Group) -> Positions:
+    """What gives attention the tokens' positions, where its kernel does not."""
+    if spec.positions == "alibi":
+        return Alibi(spec, options, group)
+    if spec.rotary and not bounds.rotary_in_kernel(spec, options):
+        return Rotation(spec.rotary, spec, options, group.device)
+    return None
+
+
 def build_layer(
-    spec: Spec, options: Options, index: int, weights: dict[str, Tensor], group: Group, rotation: Rotation | None
+    spec: Spec, options: Options, index: int, weights: dict[str, Tensor], group: Group, positions: Positions
 ) -> Any:
     """Builds DeepSpeed's layer class for one rank, fills it, and corrects its faulty operations."""
     from deepspeed.model_implementations.transformers.ds_transformer import DeepSpeedTransformerInference
 
-    layer = DeepSpeedTransformerInference(_config(spec, options, rotation is None), mp_group=group.ranks)
+    layer = DeepSpeedTransformerInference(_config(spec, options, positions is None))
     attention, mlp = layer.attention, layer.mlp
     layer.config.layer_id = index  # DeepSpeed counts the layers of every model in the process
     layer._should_allocate_workspace = False  # it would do so once, for the first batch's size
@@ -67,31 +105,46 @@ def build_layer(
     # So weights are plain tensors, and operations are bound methods.
     for name, weight in weights.items():
         owner, _, leaf = name.rpartition(".")
-        setattr(layer.get_submodule(owner), leaf, weight.to(group.device, TORCH_DTYPES[options.dtype]).contiguous())
+        if owner not in HEAD_NORMS:
+            setattr(layer.get_submodule(owner), leaf, weight.to(group.device, TORCH_DTYPES[options.dtype]).contiguous())
     for owner in (attention, mlp):
         for name, operation in list(owner.named_children()):
             delattr(owner, name)
             setattr(owner, name, operation.forward)
 
-    if rotation:
-        attention.score_context_func = rotation.before(attention.score_context_func)
-    if spec.positions == "alibi":
-        attention.softmax_func = _from_head(attention.softmax_func, group.rank * spec.heads // options.degree)
-    if bounds.context_is_overwritten(options.degree):
+    if bounds.norm_is_overwritten(spec, options.degree):
+        attention.qkv_func = _projected_apart(attention.qkv_func, attention.attn_qkvw)
+    if spec.qkv_clip or spec.qk_norm:
+        attention.qkv_func = _clipped_and_normed(attention.qkv_func, spec, options.degree, weights, group.device)
+    if isinstance(positions, Rotation):
+        attention.score_context_func = positions.before(attention.score_context_func)
+    if isinstance(positions, Alibi):
+        attention.softmax_func = positions.before(attention.softmax_func, spec.scales[index])
+    if bounds.projection_overwrites_context(spec, options.degree):
         attention.vector_matmul_func = _on_a_copy(attention.vector_matmul_func)
     if spec.norm == "rms":
         mlp.residual_add_func = _residual_once(mlp.residual_add_func, options.degree)
     if spec.wiring == "post-norm":
         del layer.layer_norm
         layer.layer_norm = _closing_norm(options.degree)
+    # The layer is given no process group. Its sums over ranks go through `group`, which keeps count of them.
+    if options.degree > 1:
+        mlp.residual_add_func = _summed(mlp.residual_add_func, group)
+        if sums_in_layer(spec) == 2:
+            attention.vector_matmul_func = _summed(attention.vector_matmul_func, group)
     return layer
+
+
+def sums_in_layer(spec: Spec) -> int:
+    """How many times a layer sums a hidden state over the ranks."""
+    return 1 if spec.wiring.startswith("parallel") else 2
 
 
 def _config(spec: Spec, options: Options, rotary_in_kernel: bool) -> Any:
     from deepspeed.ops.transformer.inference.config import DeepSpeedInferenceConfig
     from deepspeed.utils.types import ActivationFuncType, NormType
 
-    activations = {"gelu_tanh": "GELU", "relu": "ReLU", "silu": "GATED_SILU"}
+    activations = {"gelu_tanh": "GATED_GELU" if spec.gated else "GELU", "relu": "ReLU", "silu": "GATED_SILU"}
     rotary = spec.rotary if rotary_in_kernel else None
     return DeepSpeedInferenceConfig(
         hidden_size=spec.hidden,
@@ -116,9 +169,46 @@ def _config(spec: Spec, options: Options, rotary_in_kernel: bool) -> Any:
     )
 
 
-def _from_head(softmax: Operation, first: int) -> Operation:
-    """DeepSpeed finds a rank's ALiBi slopes by its rank in the whole job, which may hold several copies of a model."""
-    return lambda **arguments: softmax(**arguments | {"head_offset": first})
+def _summed(operation: Operation, group: Group) -> Operation:
+    return lambda **arguments: group.sum(operation(**arguments))
+
+
+def _projected_apart(norm_and_project: Operation, matrix: Tensor) -> Operation:
+    """Uses the kernel for its norm alone, with a few columns to project, and projects outside the workspace."""
+    few_columns = matrix[:, : limits.VECTOR].contiguous()
+
+    def project(weight: Tensor, bias: Tensor | None, **arguments: Any) -> tuple[Tensor, Tensor]:
+        _, normed = norm_and_project(weight=few_columns, bias=None, **arguments)
+        return (normed @ weight if bias is None else (normed @ weight).add_(bias)), normed
+
+    return project
+
+
+def _clipped_and_normed(
+    project: Operation, spec: Spec, degree: int, weights: dict[str, Tensor], device: torch.device
+) -> Operation:
+    """Clips q, k and v, and normalises each query and key head, as far as the model does."""
+    counts = dict(zip(HEAD_NORMS, (spec.heads // degree, spec.kv_heads // degree), strict=True))
+
+    def for_each_head(leaf: str) -> Tensor | None:
+        rows = [
+            weights[role].expand(count, -1) for part, count in counts.items() if (role := f"{part}.{leaf}") in weights
+        ]
+        return torch.cat(rows).to(device, torch.float32) if rows else None
+
+    gain, shift = for_each_head("weight"), for_each_head("bias")
+
+    def project_and_adjust(**arguments: Any) -> tuple[Tensor, Tensor]:
+        fused, normed = project(**arguments)
+        if spec.qkv_clip:
+            fused.clamp_(-spec.qkv_clip, spec.qkv_clip)
+        if gain is not None:
+            heads = fused.unflatten(-1, (-1, spec.head_dim))[:, :, : len(gain)]
+            scaled = normalise(heads.float(), spec.norm, spec.eps, None, None).mul_(gain)
+            heads.copy_(scaled if shift is None else scaled.add_(shift))
+        return fused, normed
+
+    return project_and_adjust
 
 
 def _on_a_copy(project: Operation) -> Operation:

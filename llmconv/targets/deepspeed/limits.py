@@ -1,6 +1,11 @@
 """What DeepSpeed's inference kernels can compute, and at which degrees. File names in comments are DeepSpeed's."""
 
+from functools import partial
+from math import lcm
+
+from llmconv.convert import rewrites
 from llmconv.policies.features import in_words
+from llmconv.policies.model import Model
 from llmconv.policies.spec import Spec
 
 MAX_TOKENS = 8192  # softmax.cu holds a row of scores in fixed registers
@@ -14,37 +19,62 @@ FEATURES = frozenset(
         *("activation=gelu_tanh", "activation=gelu_erf", "activation=relu", "activation=silu", "gated"),
         *("positions=learned", "position_offset", "positions=alibi", "positions=rotary"),
         *("rotary", "rotary.partial", "rotary.interleaved", "rotary.gain"),
-        *("rotary.scaling=linear", "rotary.scaling=llama3", "rotary.scaling=yarn"),
+        *("rotary.scaling=linear", "rotary.scaling=llama3", "rotary.scaling=yarn", "rotary.scaling=longrope"),
         *("biases=qkv", "biases=o", "biases=mlp", "biases=head"),
         *("kv_heads", "scale", "window", "window.varies", "projected_dim", "tied"),
+        *("head_dim", "qk_norm", "qkv_clip", "norm_bias=False", "norm_offset"),
+        *("embed_multiplier", "residual_multiplier", "logit_multiplier"),
     }
 )
+
+
+def for_kernels(model: Model, degree: int) -> rewrites.Rewritten:
+    """The model as an artifact holds it. The loader itself applies the multipliers on the embedding and the logits."""
+    return rewrites.in_turn(
+        model,
+        partial(rewrites.repeat_kv_heads, kv_heads=lcm(model.spec.kv_heads, degree)),
+        rewrites.fold_residual_multiplier,
+        rewrites.fold_norm_offset,
+        rewrites.layer_norm_as_rms,
+    )
+
+
+def kernel_spec(spec: Spec, degree: int = 1) -> Spec:
+    """The spec of `for_kernels`' result. An artifact keeps its source's config, so its loader derives this too."""
+    return rewrites.spec_after(spec, partial(for_kernels, degree=degree))
 
 
 def obstacle(spec: Spec, degree: int) -> str | None:
     """Why the kernels cannot compute this spec from files cut `degree` ways, or None if they can."""
     if unclaimed := spec.features() - FEATURES:
         return f"Its kernels cannot compute {', '.join(sorted(map(in_words, unclaimed)))}."
-    return model_obstacle(spec) or degree_obstacle(spec, degree) or _kv_heads_obstacle(spec, degree)
+    return model_obstacle(spec) or degree_obstacle(spec, degree)
 
 
 def model_obstacle(spec: Spec) -> str | None:
     """Why the kernels cannot compute this combination of features, each of which they have."""
+    spec = kernel_spec(spec)
     if spec.gated != (spec.norm == "rms"):
         return "Its kernels have a gated MLP only with RMS norms, and a plain one only with LayerNorm."
     if spec.norm == "rms" and (spec.wiring != "sequential" or not spec.norm_affine):
         return "Its RMS kernels need a sequential residual, and norms with weights."
-    plain = ("gelu_tanh", "gelu_erf") if spec.wiring == "parallel-shared-norm" else ("gelu_tanh", "gelu_erf", "relu")
-    if spec.activation not in (("silu",) if spec.gated else plain):
+    besides_gelu = "silu" if spec.gated else None if spec.wiring == "parallel-shared-norm" else "relu"
+    if spec.activation not in ("gelu_tanh", "gelu_erf", besides_gelu):
         return f"Its kernels for this kind of MLP lack the activation {spec.activation}."
     if spec.gated and "mlp" in spec.biases:
         return "Its gated MLP kernel takes no biases."
     if spec.positions == "alibi" and spec.kv_heads != spec.heads:
         return "Its ALiBi attention has no grouped queries."
-    if spec.head_dim % VECTOR or spec.intermediate % VECTOR:
+    if "head_dim" in spec.features() and (spec.wiring != "sequential" or spec.positions == "alibi"):
+        return "Its kernels take a head size of the model's own only with a sequential residual, and without ALiBi."
+    if (spec.qk_norm or spec.qkv_clip) and spec.wiring == "post-norm":
+        return "Its post-norm kernels cannot normalise or clip queries and keys."
+    if spec.qk_norm and spec.positions == "alibi":
+        return "Its ALiBi attention cannot normalise queries and keys."
+    if spec.head_dim % VECTOR or spec.hidden % VECTOR or spec.intermediate % VECTOR:
         return (
-            f"Its kernels need the head size ({spec.head_dim}) and the MLP width ({spec.intermediate}) to be "
-            f"multiples of {VECTOR}."
+            f"Its kernels need the head size ({spec.head_dim}), the hidden size ({spec.hidden}) and the MLP width "
+            f"({spec.intermediate}) to be multiples of {VECTOR}."
         )
     return None
 
@@ -55,10 +85,6 @@ def degree_obstacle(spec: Spec, degree: int) -> str | None:
         return f"{degree} ranks cannot share {spec.heads} attention heads."
     if spec.intermediate % (degree * VECTOR):
         return f"{degree} ranks cannot share {spec.intermediate} MLP units in multiples of {VECTOR}."
-    if spec.hidden // degree > MAX_RANK_WIDTH:
-        return f"Each rank would hold {spec.hidden // degree} channels, and its kernels take {MAX_RANK_WIDTH} at most."
+    if (channels := spec.attention_width // degree) > MAX_RANK_WIDTH:
+        return f"Each rank would hold {channels} channels, and its kernels take {MAX_RANK_WIDTH} at most."
     return None
-
-
-def _kv_heads_obstacle(spec: Spec, degree: int) -> str | None:
-    return f"{degree} ranks cannot share {spec.kv_heads} key-value heads." if spec.kv_heads % degree else None

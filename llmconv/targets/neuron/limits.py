@@ -1,50 +1,70 @@
 """Which of the Neuron library's classes can compute a spec, and at which degrees and lengths."""
 
-from dataclasses import replace
+from collections.abc import Callable
+from functools import partial
 
-from llmconv.convert.rewrites import can_fold_head_bias
+from llmconv.convert import rewrites
 from llmconv.policies.features import in_words
+from llmconv.policies.model import Model
 from llmconv.policies.spec import Spec
 from llmconv.targets.base import CannotCompute
 from llmconv.targets.neuron.classes import CLASSES, NeuronClass
 
 DEGREES = (1, 2, 4, 8, 12, 16, 24, 32)  # suggested; AWS's instances have up to 32 cores
 
-# Every class gets these: by a rewrite, by a limit on the length, or as an allowed approximation.
+# Every class gets these: by a neutral value, by a limit on the length, or as an allowed approximation.
 _ON_EVERY_CLASS = frozenset(
-    {"tied", "scale", "norm_affine=False", "rotary.interleaved", "window", "window.varies", "activation=gelu_erf"}
+    {"tied", "norm_affine=False", "norm_bias=False", "window", "window.varies", "activation=gelu_erf"}
 )
-FEATURES = _ON_EVERY_CLASS.union(*(model_class.features for model_class in CLASSES.values()))
+FEATURES = _ON_EVERY_CLASS.union(rewrites.FOLDED_BY_AS_LLAMA, *(each.features for each in CLASSES.values()))
 
 _BIASES = {"qkv": "QKV", "o": "attention output", "mlp": "MLP", "head": "head"}
 
 
 def choose_class(model_type: str, spec: Spec, keep_architecture: bool) -> NeuronClass:
-    """The family's own class, or failing that one of the same build. Raises `CannotCompute` if none will do."""
+    """The family's own class, or else the one of the same build that takes the most positions.
+
+    Raises `CannotCompute` if none will do.
+    """
     native = CLASSES.get(model_type)
     if keep_architecture and native is None:
         raise CannotCompute(f"The Neuron library has no class for {model_type}.", "Leave out --keep-architecture.")
-    if native and (keep_architecture or not native.faulty_mask):
-        candidates = [native]
-    else:
-        candidates = [each for each in CLASSES.values() if each.is_built_like(spec) and not each.faulty_mask]
+    candidates = [native] if native and (keep_architecture or not native.faulty_mask) else []
+    if not keep_architecture:
+        folded = rewrites.spec_after(spec, rewrites.as_llama)
+        candidates += [each for each in CLASSES.values() if each.is_built_like(folded) and not each.faulty_mask]
     if not candidates:
         raise CannotCompute(f"The Neuron library has no class that is built like {model_type}.")
-    for model_class in candidates:
-        if not class_obstacle(model_class, spec):
-            return model_class
+    if able := [each for each in candidates if not class_obstacle(each, spec)]:
+        return max(able, key=lambda each: longest(each, spec) or 0)
     advice = None
     if native and not class_obstacle(native, spec):
         advice = f"--keep-architecture writes it for {native.name} instead."
     raise CannotCompute(f"{candidates[0].name} {class_obstacle(candidates[0], spec)}.", advice)
 
 
+def in_class_layout(model_class: NeuronClass, model: Model) -> rewrites.Rewritten:
+    """The model with the norms, rotary pairing, heads and multipliers of the class, as far as exact rewrites go."""
+    has, spec = model_class.features, model.spec
+    ungrouped = partial(rewrites.repeat_kv_heads, kv_heads=spec.heads, reason="as the class has no grouped queries")
+    steps: list[tuple[Callable[[Model], rewrites.Rewritten], bool]] = [
+        (rewrites.copy_shared_norm, model_class.wiring == "parallel"),
+        (rewrites.pair_rotary_in_halves, "rotary.interleaved" not in has),
+        (rewrites.fold_head_bias, "biases=head" not in has),
+        (ungrouped, "kv_heads" not in has),
+        (rewrites.as_llama, True),
+    ]
+    return rewrites.in_turn(model, *(step for step, needed in steps if needed))
+
+
+def class_spec(model_class: NeuronClass, spec: Spec) -> Spec:
+    """The spec of `in_class_layout`'s result."""
+    return rewrites.spec_after(spec, partial(in_class_layout, model_class))
+
+
 def class_obstacle(model_class: NeuronClass, spec: Spec) -> str | None:
     """Why the class cannot compute the spec even after the plan's rewrites, as the rest of a sentence about it."""
-    if spec.wiring == "parallel-shared-norm" and model_class.wiring == "parallel":
-        spec = replace(spec, wiring="parallel")
-    if can_fold_head_bias(spec):
-        spec = replace(spec, biases=spec.biases - {"head"})
+    spec = class_spec(model_class, spec)
     if spec.wiring != model_class.wiring:
         return f"computes only a {model_class.wiring} residual, and this model's is {spec.wiring}"
     if ("gelu_tanh" if spec.activation == "gelu_erf" else spec.activation) not in model_class.activations:

@@ -6,7 +6,7 @@ It keeps the extension's state and side effects, and fails where the real one wo
 import torch
 import torch.nn.functional as F
 
-RELU = 2
+RELU, GATED_GELU = 2, 3
 
 
 class CpuKernels:
@@ -77,9 +77,10 @@ class CpuKernels:
         units = normed @ up + bias
         return (units.relu() if rest[3] == RELU else F.gelu(units, approximate="tanh")) @ down, normed
 
-    def rms_mlp_gemm(self, attention, residual, both, down, gamma, eps, *_):
+    def rms_mlp_gemm(self, attention, residual, both, down, gamma, eps, *rest):
         up, gate = (F.rms_norm(residual.add_(attention), gamma.shape, gamma, eps) @ both).chunk(2, -1)
-        return (up * F.silu(gate)) @ down, residual
+        gate = F.gelu(gate, approximate="tanh") if rest[3] == GATED_GELU else F.silu(gate)
+        return (up * gate) @ down, residual
 
     def fused_gemm_gelu(self, normed, up, scale, bias, down, *_):
         return F.gelu(normed @ up + bias, approximate="tanh") @ down

@@ -65,7 +65,11 @@ def rotary_outside():
 
 
 def copied_context():
-    bounds.context_is_overwritten = lambda degree: False
+    bounds.projection_overwrites_context = lambda spec, degree: False
+
+
+def projection_apart():
+    bounds.norm_is_overwritten = lambda spec, degree: False
 
 
 def observe_without(guard, *arguments):

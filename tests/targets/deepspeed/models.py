@@ -28,7 +28,12 @@ def converted(folder, family, mp=1, dtype="f32", **settings):
 
 
 def source_of(artifact):
-    return transformers.AutoModelForCausalLM.from_pretrained(artifact.parent / "source", attn_implementation="eager")
+    """With the kernels' form of GELU, which MPT's config cannot ask for."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(artifact.parent / "source", attn_implementation="eager")
+    for module in model.modules():
+        if isinstance(module, torch.nn.GELU):
+            module.approximate = "tanh"
+    return model
 
 
 def add_tokenizer(folder):

@@ -1,11 +1,11 @@
 """DeepSpeed's own layer classes and checkpoint loader on a CPU, with stand-ins for its compiled kernels."""
 
-import dataclasses
 import importlib
 import os
 import shutil
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -66,8 +66,10 @@ def on_two_ranks(rendezvous, artifacts):
 
     BaseOp.inference_module = CpuKernels()
     importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None  # a minute of compiling
-    with mock.patch.multiple(torch.cuda, device_count=lambda: 1, set_device=lambda _: None, current_device=lambda: 0):
-        group = dataclasses.replace(join(2, rendezvous), device=CPU)
+    one_gpu = {"device_count": lambda: 1, "set_device": lambda _: None}
+    one_gpu["get_device_properties"] = lambda _: SimpleNamespace(uuid="the only one")
+    with mock.patch.multiple(torch.cuda, **one_gpu), mock.patch(f"{join.__module__}._current_gpu", lambda: CPU):
+        group = join(2, rendezvous)
     engines = {name: engine_for(artifact, group) for name, artifact in artifacts.items()}
     logits = {name: [teacher_forced(engine, run) for run in models.runs()] for name, engine in engines.items()}
 

@@ -1,0 +1,62 @@
+"""Falcon: a parallel residual, with one norm and one key-value head (7B) or two norms and several (40B)."""
+
+from typing import Any
+
+from llmconv.policies import settings
+from llmconv.policies.mappings import FusedQKV, Plain
+from llmconv.policies.policy import Policy
+from llmconv.policies.spec import Spec, Wiring
+
+
+def describe(config: Any) -> Spec:
+    if config.alibi:
+        advice = "Falcon's ALiBi has slopes of its own, which no runtime takes. Serve the model with transformers."
+        raise settings.refused("alibi", True, advice)
+    spec = Spec(
+        **settings.sizes(config, kv_heads=_kv_heads(config)),
+        intermediate=config.ffn_hidden_size,
+        norm="layer",
+        eps=config.layer_norm_epsilon,
+        activation=settings.activation(config.activation),
+        wiring=_wiring(config),
+        positions="rotary",
+        biases=frozenset({"qkv", "o", "mlp"} if config.bias else ()),
+    )
+    return settings.with_rotary(spec, config)
+
+
+def _kv_heads(config: Any) -> int:
+    if config.new_decoder_architecture:
+        return config.num_kv_heads
+    if not config.multi_query and config.num_kv_heads != config.num_attention_heads:
+        raise settings.contradiction("without multi_query or new_decoder_architecture, num_kv_heads must be all heads")
+    return 1 if config.multi_query else config.num_kv_heads
+
+
+def _wiring(config: Any) -> Wiring:
+    """transformers' layer runs these combinations, and fails on the others."""
+    norms = config.num_ln_in_parallel_attn
+    if config.new_decoder_architecture and config.parallel_attn and norms in (None, 1, 2):
+        return "parallel-shared-norm" if norms == 1 else "parallel"
+    if not config.new_decoder_architecture and not (config.parallel_attn and norms == 2):
+        return "parallel-shared-norm" if config.parallel_attn else "sequential"
+    raise settings.contradiction("new_decoder_architecture, parallel_attn and num_ln_in_parallel_attn disagree")
+
+
+POLICY = Policy(
+    describe=describe,
+    prefix="transformer.",
+    layer_list="h",
+    before=[Plain("word_embeddings", "embed")],
+    layer=[
+        FusedQKV("self_attention.query_key_value", per_head=True),
+        Plain("self_attention.dense", "o"),
+        Plain("mlp.dense_h_to_4h", "up"),
+        Plain("mlp.dense_4h_to_h", "down"),
+        Plain("ln_attn", "attn_norm", wirings=("parallel",)),
+        Plain("ln_mlp", "mlp_norm", wirings=("parallel",)),
+        Plain("post_attention_layernorm", "mlp_norm", wirings=("sequential",)),
+        Plain("input_layernorm", "attn_norm", wirings=("sequential", "parallel-shared-norm")),
+    ],
+    after=[Plain("ln_f", "final_norm")],
+)

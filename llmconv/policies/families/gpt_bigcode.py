@@ -1,0 +1,36 @@
+"""StarCoder and SantaCoder: GPT-2 with ordinary linear layers, and usually one key-value head."""
+
+from dataclasses import replace
+from typing import Any
+
+from llmconv.policies import settings
+from llmconv.policies.families import gpt2
+from llmconv.policies.mappings import FusedQKV, Plain
+from llmconv.policies.spec import Spec
+
+
+def describe(config: Any) -> Spec:
+    return Spec(
+        **settings.sizes(config, kv_heads=1 if config.multi_query else None),
+        intermediate=config.n_inner or 4 * config.n_embd,
+        norm="layer",
+        eps=config.layer_norm_epsilon,
+        activation=settings.activation(config.activation_function),
+        wiring="sequential",
+        positions="learned",
+        biases=frozenset({"qkv", "o", "mlp"}),
+    ).with_layers(scale=None if config.scale_attn_weights else 1.0)
+
+
+POLICY = replace(
+    gpt2.POLICY,
+    describe=describe,
+    layer=[
+        Plain("ln_1", "attn_norm"),
+        FusedQKV("attn.c_attn", per_head=True),
+        Plain("attn.c_proj", "o"),
+        Plain("ln_2", "mlp_norm"),
+        Plain("mlp.c_fc", "up"),
+        Plain("mlp.c_proj", "down"),
+    ],
+)

@@ -1,0 +1,29 @@
+"""Qwen3-MoE: Qwen3 with a routed mixture of MLPs in every layer, stored one expert at a time."""
+
+from dataclasses import replace
+from typing import Any
+
+from llmconv.policies import settings
+from llmconv.policies.families import qwen3
+from llmconv.policies.mappings import Plain
+from llmconv.policies.spec import Spec
+
+NO_TARGET = "Serve the model with transformers."
+
+
+def describe(config: Any) -> Spec:
+    if not config.norm_topk_prob:
+        raise settings.refused("norm_topk_prob", False, f"Their routers always renormalise. {NO_TARGET}")
+    for name, every_layer in (("mlp_only_layers", []), ("decoder_sparse_step", 1)):
+        if getattr(config, name) != every_layer:
+            raise settings.refused(name, getattr(config, name), f"They need experts in every layer. {NO_TARGET}")
+    spec = replace(qwen3.describe(config), intermediate=config.moe_intermediate_size)
+    return settings.with_experts(spec, config.num_experts, config.num_experts_per_tok)
+
+
+POLICY = replace(
+    qwen3.POLICY,
+    describe=describe,
+    layer=[*qwen3.POLICY.layer, Plain("mlp.gate", "router")],
+    expert=[Plain(f"mlp.experts.{{}}.{part}_proj", f"expert{{}}_{part}") for part in ("gate", "up", "down")],
+)
