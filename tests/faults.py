@@ -101,7 +101,8 @@ def q_and_k_exchanged(editor, layer):
 @fault()
 def square_matrix_transposed(editor, layer):
     views = [view.t() for view in editor.views(layer, "o.weight")]
-    scatter(views, torch.cat(views).t())
+    if editor.spec.attention_width == editor.spec.hidden:
+        scatter(views, torch.cat(views).t())
 
 
 @fault()
@@ -126,7 +127,7 @@ def rotary_base_wrong(editor, layer):
 
 @fault("first")
 def rotary_width_wrong(editor, layer):
-    configure(editor, rotary_pct=lambda fraction: fraction * 2, rotary_dim=lambda dim: dim * 2)
+    configure(editor, rotary_pct=lambda fraction: 0.5 if fraction == 1 else 1.0, rotary_dim=lambda dim: dim * 2)
     if editor.neuron and editor.spec.norm == "rms":
         editor.config["rotary_percentage"] = 0.5
 
@@ -147,7 +148,7 @@ def attention_scale_wrong(editor, layer):
 
 @fault("first")
 def local_layer_made_global(editor, layer):
-    configure(editor, sliding_window=lambda size: None)
+    configure(editor, sliding_window=lambda size: None, layer_types=lambda kinds: ["full_attention"] * len(kinds))
     if "attention_layers" in editor.config:
         kinds = editor.config["attention_layers"]
         kinds[kinds.index("local")] = "global"

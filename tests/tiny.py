@@ -6,18 +6,21 @@ import zlib
 import torch
 import transformers
 
-from llmconv.targets.neuron.classes import CLASSES
-
-FAMILIES = ("gptj", "gpt2", "gpt_neo", "gpt_neox", "opt", "bloom", "llama", "mistral", "qwen2", "mixtral")
-NEURON_FAMILIES = tuple(family for family in FAMILIES if family != "qwen2")
-DEEPSPEED_FAMILIES = tuple(family for family in FAMILIES if family != "mixtral")
+FAMILIES = (
+    *("gptj", "gpt2", "gpt_neo", "gpt_neox", "opt", "bloom", "llama", "mistral", "qwen2", "mixtral"),
+    *("qwen3", "phi3", "granite", "gemma", "olmo", "ministral", "qwen3_moe", "granitemoe"),
+    *("falcon", "gpt_bigcode", "starcoder2", "phi", "codegen", "mpt"),
+)
+WITH_EXPERTS = ("mixtral", "qwen3_moe", "granitemoe")
+NEURON_FAMILIES = tuple(f for f in FAMILIES if f not in ("qwen2", "qwen3", "gemma", "qwen3_moe", "starcoder2", "mpt"))
+DEEPSPEED_FAMILIES = tuple(family for family in FAMILIES if family not in WITH_EXPERTS)
 PAIRS = [("neuron", family) for family in NEURON_FAMILIES] + [("deepspeed", family) for family in DEEPSPEED_FAMILIES]
 WINDOW = 40
 
 
 def length(target, family, wanted=64):
-    """A length that the target takes. A family that borrows a Neuron class may have to stay inside its window."""
-    return WINDOW if target == "neuron" and family not in CLASSES else wanted
+    """A length that the target takes. On Neuron, a model with a window on only some layers stays inside it."""
+    return WINDOW if target == "neuron" and family in ("gpt_neo", "ministral") else wanted
 
 
 def config(family, **overrides):
@@ -30,6 +33,12 @@ def config(family, **overrides):
     size = settings | overrides
     hidden, heads, layers = size["hidden_size"], size["num_attention_heads"], size["num_hidden_layers"]
     gated = {"intermediate_size": 3 * hidden, "num_key_value_heads": heads // 2 if heads % 2 == 0 else heads}
+    windows = {"sliding_window": WINDOW}
+    windows["layer_types"] = [("full_attention", "sliding_attention")[i % 2] for i in range(layers)]
+    multipliers = {"embedding_multiplier": 3.0, "attention_multiplier": 0.3, "residual_multiplier": 0.6}
+    multipliers["logits_scaling"] = 1.5
+    experts = {"num_local_experts": 4, "num_experts_per_tok": 2}
+    wide_heads = {"head_dim": 2 * hidden // heads}
     settings |= {
         "gptj": {"rotary_dim": hidden // heads // 2},
         "gpt_neo": {
@@ -42,7 +51,21 @@ def config(family, **overrides):
         "mistral": gated | {"sliding_window": WINDOW},
         "qwen2": gated,
         "mixtral": gated | {"num_local_experts": 4, "intermediate_size": hidden},
+        "qwen3": gated | wide_heads,
+        "phi3": gated | {"sliding_window": WINDOW},
+        "granite": gated | multipliers | {"tie_word_embeddings": True},
+        "gemma": gated | wide_heads | {"num_key_value_heads": 1},
+        "olmo": gated | {"tie_word_embeddings": True},
+        "ministral": gated | windows | {"head_dim": hidden // heads},
+        "qwen3_moe": gated | wide_heads | {"moe_intermediate_size": hidden, "norm_topk_prob": True} | experts,
+        "granitemoe": gated | multipliers | {"intermediate_size": hidden} | experts,
+        "falcon": {"activation": "gelu_new"},
+        "starcoder2": gated | {"sliding_window": WINDOW},
+        "phi": {"intermediate_size": 4 * hidden},
+        "codegen": {"rotary_dim": hidden // heads // 2},
     }.get(family, {})
+    if family == "mpt":
+        settings["max_seq_len"] = overrides.pop("max_position_embeddings", settings.pop("max_position_embeddings"))
     overrides = copy.deepcopy(overrides)  # transformers writes into a rope_scaling dict
     config_class = transformers.CONFIG_MAPPING[family]
     return config_class(**{config_class.attribute_map.get(k, k): v for k, v in (settings | overrides).items()})
@@ -60,7 +83,7 @@ def build(family, seed=0, **overrides):
             values *= 2 * weight.shape[1] ** -0.5
         else:
             values *= weight.shape[0 if type(owner).__name__ == "Conv1D" else -1] ** -0.5
-            if any(part in name for part in ("q_proj", "k_proj", "c_attn", "query_key")):
+            if any(part in name for part in ("q_proj", "k_proj", "c_attn", "query_key", "qkv")):
                 values *= 1.4 * (head_dim**-0.25 if family == "gpt_neo" else 1)
         weight.copy_(values)
     return model.eval()

@@ -16,7 +16,7 @@ from llmconv.errors import InputError, LlmconvError
 from llmconv.report import Finding, SourceIdentity
 from llmconv.source import refusals
 from llmconv.source.assets import asset_names, collect_assets
-from llmconv.source.config import check_model_kind, parse_config, parse_json, read_limited
+from llmconv.source.config import check_model_kind, config_findings, parse_config, parse_json, read_limited
 from llmconv.source.files import Stamp, quote, reading, reading_unchanged
 from llmconv.source.location import Location, locate
 from llmconv.source.shards import inner_name, read_index, read_sharded
@@ -116,7 +116,7 @@ def open_checkpoint(
     weight_stamps = {tensor.path: tensor.stamp for tensor in tensors.values()}
 
     assets, skipped = collect_assets(location.folder, extras)
-    findings += skipped
+    findings += skipped + config_findings(raw, config_path)
     if problem := obstacle(location.folder):
         message = f"The tokenizer was not loaded, so the checks use random tokens. {problem}"
         findings.append(Finding(code="tokenizer-not-loaded", severity="warning", message=message))

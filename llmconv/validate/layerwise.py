@@ -5,7 +5,7 @@ It only measures. `judgement.py` turns the measurements into findings.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import inf
 from typing import Any
 
@@ -91,6 +91,7 @@ class LayerwiseComparison:
     rewritten_layers: set[int | None]  # where the two differ
     rounding: Rounding
     substitution: Substitution
+    centred_residual: bool = False  # the artifact's hidden states are the source's, less each token's mean
     measures: Measures = field(default_factory=Measures)
     states: list[ProbeState] = field(default_factory=list)
 
@@ -125,6 +126,13 @@ class LayerwiseComparison:
             for state in self.states:
                 state.artifact = None
 
+    def _as_held(self, hidden: Tensor) -> Tensor:
+        """One of the source's hidden states, or an update to it, as the artifact should hold it."""
+        return centred(hidden) if self.centred_residual else hidden
+
+    def _held_outputs(self, outputs: LayerOutputs) -> LayerOutputs:
+        return replace(outputs, attention=self._as_held(outputs.attention), output=self._as_held(outputs.output))
+
     def _embedding(self, probes: list[Probe], end_to_end: bool) -> None:
         with self.reference.embedding() as embed:
             for probe in probes:
@@ -143,10 +151,13 @@ class LayerwiseComparison:
                     )
             # Every row of both tables, whichever tokens the probes use.
             limit = self.emulator.options.max_length
+            if None in self.rewritten_layers:
+                non_layer = self.unrounded.load_non_layer("embedding")
             everything = torch.arange(max(spec.vocab, limit), device=self.emulator.device)[None]
             errors = [
                 relative_error(
-                    self.emulator.embed(non_layer, n % spec.vocab, n % limit, exact), embed(n % spec.vocab, n % limit)
+                    self.unrounded.embed(non_layer, n % spec.vocab, n % limit, exact),
+                    self._as_held(embed(n % spec.vocab, n % limit)),
                 )
                 for n in everything.split(TOKENS_AT_A_TIME, 1)
             ]
@@ -230,6 +241,7 @@ class LayerwiseComparison:
             if half.output[state.probe.mask].isfinite().all():
                 break
         attention_noise = relative_error(moved.attention, outputs.attention)
+        hidden, outputs, half = self._as_held(hidden), self._held_outputs(outputs), half and self._held_outputs(half)
         return ReferenceResult(state, hidden, outputs, attention_noise, mlp_noise, size, half)
 
     def _logic(self, index: int, weights: Any, references: list[ReferenceResult]) -> LayerMeasures:
@@ -307,7 +319,8 @@ class LayerwiseComparison:
                         )
                     if probe.every_layer:
                         wanted = source_head(hidden, self.rounding, self.substitution)
-                        errors[where] = logit_error(self.unrounded.logits(non_layer, hidden, exact), wanted)
+                        found = self.unrounded.logits(non_layer, self._as_held(hidden), exact)
+                        errors[where] = logit_error(found, wanted)
                         noise[where] = logit_error(
                             source_head(jittered(hidden), self.rounding, self.substitution), wanted
                         )

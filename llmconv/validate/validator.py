@@ -75,6 +75,7 @@ def _check(tested: ArtifactUnderTest, check_options: CheckOptions, report: Repor
         {output.place.layer for output in plan.outputs() if output.name in overrides},
         rounding,
         substitution,
+        centred_residual=(tested.source.model.spec.norm, wanted.norm) == ("layer", "rms"),
     )
     # ALiBi grows with the position and is added in half precision, so there precision falls along the row.
     end_to_end = level != "emulator" or (wanted.positions == "alibi" and options.dtype != "f32")

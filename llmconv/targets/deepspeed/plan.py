@@ -1,7 +1,6 @@
 """The DeepSpeed target: each rank's slices of each layer, in the layout of the inference kernels."""
 
 from collections.abc import Iterator
-from math import lcm
 from typing import Any
 
 from llmconv.convert import rewrites
@@ -16,18 +15,18 @@ from llmconv.policies.model import Lazy, Model, Roles, joined
 from llmconv.policies.roles import is_linear, place_of
 from llmconv.policies.spec import Spec
 from llmconv.report import Finding, Rewrite
-from llmconv.targets.deepspeed import bounds, loading
-from llmconv.targets.deepspeed.files import NON_TP, QKV_BIAS, STOCK_JSON, part_name, rank_shapes
+from llmconv.targets.deepspeed import bounds, limits, loading
+from llmconv.targets.deepspeed.files import NON_TP, QKV_BIAS, STOCK_JSON, part_name, rank_shapes, unslotted
 
 
 def plan_deepspeed(source: Source, options: Options, repairs: Repairs) -> Plan:
     """One file of non-layer weights, and one file for each layer and rank."""
     spec, degree, dtype = source.model.spec, options.degree, TORCH_DTYPES[options.dtype]
-    model, applied = rewrites.repeat_kv_heads(source.model, lcm(spec.kv_heads, degree))
+    model, applied = limits.for_kernels(source.model, degree)
     if spec.wiring == "post-norm":
         why = "The two norms change places, and the MLP's output is multiplied by the degree, as the kernels need."
         applied.append(Rewrite(name="post-norm", description=why))
-    if spec.norm == "layer" and (not spec.norm_affine or "mlp" not in spec.biases or _needs_output_bias(spec)):
+    if model.spec.norm == "layer" and _has_empty_slots(spec):
         why = "The kernels demand biases or norm weights that this model lacks, so neutral values are written."
         applied.append(Rewrite(name="fill-slots", description=why))
     model, repair_rewrites = repaired(model, repairs)
@@ -40,10 +39,11 @@ def plan_deepspeed(source: Source, options: Options, repairs: Repairs) -> Plan:
         )
     ]
     for index, roles in enumerate(model.layers):
+        whole = [(name, role, roles[role]) for role, name in unslotted(policy, model.spec).items()]
         for rank in range(degree):
             outputs = [
                 Output(Name(policy.layer_prefix(index) + name, rank), place_of(role, index), value, dtype)
-                for name, role, value in _parameters(roles, model.spec, rank, degree)
+                for name, role, value in (*_parameters(roles, model.spec, rank, degree), *whole)
             ]
             files.append(WeightFile(part_name(rank, index), "state-dict", outputs))
 
@@ -68,8 +68,9 @@ def plan_deepspeed(source: Source, options: Options, repairs: Repairs) -> Plan:
     )
 
 
-def _needs_output_bias(spec: Spec) -> bool:
-    return "o" not in spec.biases and "attention.attn_ob" in rank_shapes(spec, 1)
+def _has_empty_slots(spec: Spec) -> bool:
+    needs_output_bias = "o" not in spec.biases and "attention.attn_ob" in rank_shapes(spec, 1)
+    return needs_output_bias or not (spec.norm_affine and spec.norm_bias and "mlp" in spec.biases)
 
 
 def _parameters(roles: Roles, spec: Spec, rank: int, degree: int) -> Iterator[tuple[str, str, Lazy]]:
@@ -128,8 +129,10 @@ def _config(source: Source, spec: Spec, options: Options) -> dict[str, Any]:
     """The source's, with rope settings in the older spelling, which transformers 4 and 5 both read."""
     config = dict(source.checkpoint.raw_config)
     config.pop("dtype", None)
+    config.pop("auto_map", None)  # the code that it names is not copied
     config["torch_dtype"] = long_name(TORCH_DTYPES[options.dtype])
-    if spec.kv_heads != source.model.spec.kv_heads:
+    declared = source.checkpoint.config.__dataclass_fields__
+    if spec.kv_heads != source.model.spec.kv_heads and "num_key_value_heads" in declared:
         config["num_key_value_heads"] = spec.kv_heads
     if config.pop("rope_parameters", None) and spec.rotary and hasattr(source.checkpoint.config, "rope_parameters"):
         config["rope_scaling"] = spec.rotary.scaling

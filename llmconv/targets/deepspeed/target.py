@@ -1,8 +1,7 @@
 """DeepSpeed's inference kernels as a target."""
 
-from dataclasses import replace
 from functools import partial
-from math import lcm, prod
+from math import prod
 from pathlib import Path
 
 import torch
@@ -34,7 +33,7 @@ class DeepSpeedTarget(Target[DeepSpeedOptions]):
             degrees=[degree for degree in range(1, spec.heads + 1) if not limits.degree_obstacle(spec, degree)],
             degree_obstacle=partial(limits.degree_obstacle, spec),
             max_length=longest,
-            length_cause="The model has" if longest == spec.max_positions else "DeepSpeed's softmax kernel takes",
+            length_cause=spec.length_cause if longest == spec.max_positions else "DeepSpeed's softmax kernel takes",
             bytes_per_rank=partial(_bytes_per_rank, spec),
         )
 
@@ -50,9 +49,9 @@ class DeepSpeedTarget(Target[DeepSpeedOptions]):
 
 def _bytes_per_rank(spec: Spec, options: DeepSpeedOptions) -> int:
     """Every rank holds the embedding and the head whole. The workspace holds the KV cache."""
-    cut = replace(spec, kv_heads=lcm(spec.kv_heads, options.degree))
+    cut = limits.kernel_spec(spec, options.degree)
     layers = spec.layers * sum(map(prod, rank_shapes(cut, options.degree).values()))
-    weights = (spec.non_layer_parameters() + layers) * TORCH_DTYPES[options.dtype].itemsize
+    weights = (cut.non_layer_parameters() + layers) * TORCH_DTYPES[options.dtype].itemsize
     return weights + bounds.workspace_bytes(cut, options, 1, options.max_length)
 
 

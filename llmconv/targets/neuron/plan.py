@@ -20,7 +20,7 @@ from llmconv.report import Finding, Rewrite
 from llmconv.targets.neuron.classes import NeuronClass
 from llmconv.targets.neuron.config import neuron_config
 from llmconv.targets.neuron.files import SAFETENSORS_INDEX, SPLIT, SPLIT_MAP
-from llmconv.targets.neuron.limits import DEGREES, choose_class
+from llmconv.targets.neuron.limits import DEGREES, choose_class, in_class_layout
 from llmconv.targets.neuron.loading import recipe_for
 from llmconv.targets.neuron.options import NeuronOptions
 
@@ -32,7 +32,6 @@ def plan_neuron(source: Source, options: NeuronOptions, repairs: Repairs) -> Pla
         source.model,
         partial(_in_class_layout, source.model_type, model_class),
         *[partial(rewrites.drop_windows, length=options.max_length)] * (not model_class.windows),
-        rewrites.fold_scales,
         partial(rewrites.fill_slots, biases=model_class.biases),
         partial(repaired, repairs=repairs),
     )
@@ -47,15 +46,13 @@ def plan_neuron(source: Source, options: NeuronOptions, repairs: Repairs) -> Pla
 
 
 def _in_class_layout(model_type: str, model_class: NeuronClass, model: Model) -> rewrites.Rewritten:
-    """The model with the norms, rotary pairing and head of a class that is not its family's own."""
+    """The model as the class takes it, and the record of a class that is not its family's own."""
+    model, steps = in_class_layout(model_class, model)
     if model_type == model_class.model_type:
-        return model, []
-    model, steps = rewrites.in_turn(
-        model, rewrites.copy_shared_norm, rewrites.pair_rotary_in_halves, rewrites.fold_head_bias
-    )
+        return model, steps
     if model_type == "gptj":
         return model, [GPTJ_AS_NEOX]
-    why = f"The library has no class for {model_type}, so the tensors take {model_class.model_type}'s names."
+    why = f"The library has no class for this {model_type}, so the tensors take {model_class.model_type}'s names."
     return model, [Rewrite(name=f"{model_type}-as-{model_class.model_type}".replace("_", "-"), description=why), *steps]
 
 

@@ -32,12 +32,13 @@ class NeuronTarget(Target[NeuronOptions]):
         model_class = limits.choose_class(model_type, spec, options.keep_architecture)
         longest, obstacle = limits.longest(model_class, spec), partial(limits.degree_obstacle, model_class, spec)
         windowed = f"{model_class.name} has no local attention, and this model's window is"
+        held = limits.class_spec(model_class, spec)
         return Fit(
             degrees=[degree for degree in limits.DEGREES if not obstacle(degree)],
             degree_obstacle=obstacle,
             max_length=longest,
-            length_cause="The model has" if longest == spec.max_positions else windowed,
-            bytes_per_rank=lambda at: core_bytes(spec, at.dtype, at.max_length, at.batch_size, at.degree),
+            length_cause=spec.length_cause if longest == spec.max_positions else windowed,
+            bytes_per_rank=lambda at: core_bytes(held, at.dtype, at.max_length, at.batch_size, at.degree),
             runtime_class=model_class.name,
         )
 
