@@ -1,7 +1,10 @@
 """A report as Markdown: the artifact's README, and the summary of a CI job."""
 
+import math
 import re
 from collections.abc import Iterable
+
+import yaml
 
 from llmconv.release import wording
 from llmconv.release.manifest import MANIFEST, REPORT
@@ -14,9 +17,10 @@ _MARKUP = re.compile(r"[\\`*\[\]<>&|~$#]|(?<![^\W_])_|_(?![^\W_])|^[-+=]|:(?=//)
 def readme(report: Report) -> str:
     """The artifact's README."""
     return _join(
+        _metadata(report),
         f"# {_text(wording.title(report))}",
         *_verdict(report),
-        *(["## Load it", "Run this from inside this folder.", _code(report.load_lines)] if report.load_lines else []),
+        *_usage(report),
         *_details(report),
         "## Check it",
         f"`llmconv verify .` compares every file with its digest in `{MANIFEST}`. `{REPORT}` has the measurements.",
@@ -33,6 +37,19 @@ def summary(report: Report) -> str:
     )
 
 
+def _metadata(report: Report) -> str:
+    """The licence fields of the source's model card, where the Hub looks for them."""
+    licence = report.source and report.source.licence
+    return f"---\n{yaml.safe_dump(licence, width=math.inf)}---" if licence else ""
+
+
+def _usage(report: Report) -> list[str]:
+    if report.example:
+        how = "Save this as `run.py`. From anywhere, run `python run.py FOLDER`, with the path of this folder."
+        return ["## Load it", how, _code(report.example)]
+    return ["## Load it", "Run this from inside this folder.", _code(report.load_lines)] if report.load_lines else []
+
+
 def _verdict(report: Report) -> list[str]:
     facts = [f"{heading}: {fact}" for heading, fact in wording.facts(report)]
     hardware = wording.hardware(report)
@@ -42,6 +59,10 @@ def _verdict(report: Report) -> list[str]:
 def _details(report: Report) -> list[str]:
     sections = {
         "Findings": [f"{finding.severity} ({finding.code}): {finding.message}" for finding in report.findings],
+        "Your prompts, worst first": [
+            f"Prompt {result.number}: mean KL {wording.figure(result.mean_kl)}, over {result.tokens:,} tokens"
+            for result in (report.prompts.results if report.prompts else [])
+        ],
         "Limits": report.limits,
         "Rewrites": [f"{rewrite.name}: {rewrite.description}" for rewrite in report.rewrites],
         "Not checked": report.not_checked,

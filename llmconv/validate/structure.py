@@ -58,7 +58,9 @@ def _header_mismatch(output: Output, files: ArtifactFiles, foreign: bool) -> tup
         return "missing-tensor", "is missing"
     if stored.shape != output.value.shape:
         return "wrong-shape", f"has shape {list(stored.shape)}, and should have {list(output.value.shape)}"
-    if stored.dtype != output.dtype and not (foreign and stored.dtype.is_floating_point):
+    if stored.dtype != output.dtype and not (
+        foreign and stored.dtype.is_floating_point and output.dtype.is_floating_point
+    ):
         return "wrong-dtype", f"is stored as {short_name(stored.dtype)}, and should be {short_name(output.dtype)}"
     return None
 
@@ -107,7 +109,7 @@ def _mistaken_for(found: Tensor, outputs: list[Output]) -> str | None:
 def _extent(found: Tensor, expected: Tensor) -> str:
     differs = found != expected
     spans = []
-    for dim, word in enumerate(("row", "column") if differs.dim() == 2 else ("element",)):
+    for dim, word in enumerate({1: ("element",), 2: ("row", "column")}.get(differs.dim(), ())):
         where = (differs.any(1 - dim) if differs.dim() == 2 else differs).nonzero().flatten()
         first, last = int(where[0]), int(where[-1])
         if last - first + 1 < differs.shape[dim]:

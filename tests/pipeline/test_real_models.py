@@ -15,7 +15,7 @@ pytestmark = pytest.mark.hub
 def test_distilgpt2_passes_and_continues_a_prompt_as_transformers_does(target, degree, convert):
     report = convert("distilbert/distilgpt2", target, degree, "f16", 64)
     assert report.verdict == "pass"
-    text, _ = complete(Path(report.artifact), "The capital of France is", 6, "emulator", None)
+    text = complete(Path(report.artifact), "The capital of France is", 6, "emulator").text
     generate = pipeline("text-generation", "distilbert/distilgpt2", device="cpu")
     assert text == generate("The capital of France is", max_new_tokens=6, do_sample=False)[0]["generated_text"]
 

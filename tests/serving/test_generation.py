@@ -244,7 +244,8 @@ def test_completion_is_greedy_whatever_the_defaults(artifact, source, tmp_path, 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     folder = with_defaults(artifact, tmp_path / "copy", do_sample=True, repetition_penalty=9.0, eos_token_id=2)
     expected = source.generate(torch.tensor([[5, 9, 30]]), max_new_tokens=8)[0]
-    assert complete(folder, "w5 w9 w30", 8, "auto") == (" ".join(f"w{token}" for token in expected), "emulator")
+    found = complete(folder, "w5 w9 w30", 8, "auto")
+    assert (found.text, found.backend) == (" ".join(f"w{token}" for token in expected), "emulator")
 
 
 @pytest.mark.parametrize(("prompt", "count"), [("", 4), ("w5 w6", 159), ("w5", 0)])
@@ -265,5 +266,6 @@ def test_completion_on_neuron_cores_fills_the_batch(tmp_path, monkeypatch):
     monkeypatch.setattr(NeuronLibrary, "obstacle", lambda *_: None)
     monkeypatch.setattr(NeuronLibrary, "engine", lambda *_: contextlib.nullcontext(engine))
     expected = models.source_of(tmp_path / "artifact").generate(torch.tensor([[5, 9]]), max_new_tokens=5)[0]
-    assert complete(tmp_path / "artifact", "w5 w9", 5, "auto") == (" ".join(f"w{t}" for t in expected), "neuron")
+    found = complete(tmp_path / "artifact", "w5 w9", 5, "auto")
+    assert (found.text, found.backend) == (" ".join(f"w{t}" for t in expected), "neuron")
     assert {len(call.args[0]) for call in engine.step.call_args_list} == {3}

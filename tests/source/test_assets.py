@@ -6,7 +6,7 @@ from transformers import PreTrainedTokenizerFast
 
 from llmconv.errors import InputError
 from llmconv.source.assets import MAX_ASSET_BYTES
-from llmconv.source.tokenizer import load_tokenizer
+from llmconv.source.tokenizer import artifact_tokenizer
 from tests.source import forms
 from tests.source.forms import edit_json, opened
 
@@ -15,6 +15,10 @@ def add_tokenizer(folder, size=50, **options):
     words = Tokenizer(models.WordLevel({f"w{number}": number for number in range(size)}, unk_token="w0"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     PreTrainedTokenizerFast(tokenizer_object=words, **options).save_pretrained(folder)
+
+
+def load_tokenizer(folder):
+    return artifact_tokenizer(folder).tokenizer
 
 
 def asset_names(checkpoint):
@@ -93,6 +97,48 @@ def test_a_tokenizers_code_is_never_run(folder):
     assert [(finding.code, finding.severity) for finding in checkpoint.findings] == [
         ("tokenizer-not-loaded", "warning")
     ]
-    with pytest.raises(InputError, match="never runs"):
-        load_tokenizer(folder)
+    assert load_tokenizer(folder) is None
     assert not (folder / "executed").exists()
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        {"model_max_length": {"tokens": 5}},
+        {"model_max_length": "2048"},
+        {"max_len": [1]},
+        {"chat_template": 7},
+        {"chat_template": [{"name": "default"}]},
+        {"model_input_names": "input_ids"},
+        {"clean_up_tokenization_spaces": "no"},
+        {"tokenizer_class": ["GPT2Tokenizer"]},
+        {"tokenizer_class": "AutoConfig"},
+        {"vocab": "../private.json"},
+        {"padding_side": 3},
+        {"bos_token": ["a"]},
+        {"added_tokens_decoder": []},
+        {"extra_special_tokens": [3]},
+    ],
+    ids=str,
+)
+def test_a_tokenizer_setting_of_the_wrong_kind_is_bad_input(entry, convert, folder):
+    add_tokenizer(folder)
+    edit_json(folder / "tokenizer_config.json", **entry)
+    with pytest.raises(InputError, match="tokenizer") as raised:
+        convert(folder, "deepspeed", length=8)
+    assert raised.value.code == "bad-tokenizer"
+
+
+def test_a_tokenizer_that_loads_and_cannot_encode_is_bad_input(convert, folder):
+    words = Tokenizer(models.WordLevel({"a": 0}, unk_token="absent"))
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    with pytest.raises(InputError, match="cannot encode"):
+        convert(folder, "deepspeed", length=8)
+
+
+def test_a_linked_vocabulary_is_not_published_in_any_form(convert, folder, tmp_path):
+    add_tokenizer(folder)
+    (folder / "tokenizer.json").symlink_to((folder / "tokenizer.json").rename(folder.parent / "private.json"))
+    report = convert(folder, "neuron", length=8)
+    assert "asset-skipped" in {finding.code for finding in report.findings}
+    assert not (tmp_path / "artifact0" / "tokenizer.json").exists()

@@ -3,9 +3,13 @@
 from llmconv.dtypes import TORCH_DTYPES
 from llmconv.options import Options
 from llmconv.policies.spec import Spec
+from llmconv.source.tokenizer import TokenizerFiles
 from llmconv.targets.deepspeed import bounds
 from llmconv.targets.deepspeed.installation import TESTED_VERSIONS
+from llmconv.text.carry import narrowed
+from llmconv.text.reader import TRANSFORMERS_5, TextReader, spelt
 
+STOCK_TRANSFORMERS = (4, 43)
 STOCK_VERSIONS = f"DeepSpeed {TESTED_VERSIONS[-1]} and transformers 4.43.4"
 RUNTIME_CLASS = "DeepSpeedTransformerInference"  # the layer class for each family is this one under another name
 
@@ -25,16 +29,31 @@ def stock_lines(folder: str, options: Options) -> str:
     dtype = TORCH_DTYPES[options.dtype]
     return (
         "import deepspeed, torch, transformers\n"
-        f"folder = {folder!r}\n"
         f"with deepspeed.OnDevice(dtype={dtype}, device='meta'):\n"
         "    model = transformers.AutoModelForCausalLM.from_config(\n"
-        f"        transformers.AutoConfig.from_pretrained(folder), torch_dtype={dtype}, attn_implementation='eager')\n"
+        f"        transformers.AutoConfig.from_pretrained({folder!r}),\n"
+        f"        torch_dtype={dtype}, attn_implementation='eager')\n"
         "model = deepspeed.init_inference(\n"
         f"    model.eval(), dtype={dtype}, replace_with_kernel_inject=True,\n"
         f"    tensor_parallel={{'tp_size': {options.degree}}}, max_out_tokens={options.max_length},\n"
-        "    base_dir=folder, checkpoint=folder + '/ds_inference_config.json',\n"
+        f"    base_dir={folder!r}, checkpoint={folder + '/ds_inference_config.json'!r},\n"
         f").module.to({dtype})\n"
+        f"model.generation_config = transformers.GenerationConfig.from_pretrained({folder!r})\n"
     )
+
+
+def text_reader(model_type: str, spec: Spec, options: Options, stock_json: bool, files: TokenizerFiles) -> TextReader:
+    """Where the stock loader is offered, its transformers must read the tokenizer too."""
+    if _stock_obstacle(model_type, spec, options, stock_json):
+        return TextReader()
+    return narrowed(TextReader(oldest=STOCK_TRANSFORMERS), files)
+
+
+def text_limits(reader: TextReader) -> list[str]:
+    """A limit where the stock loader's transformers is too old for this tokenizer in any form."""
+    if reader.oldest in (STOCK_TRANSFORMERS, TRANSFORMERS_5):
+        return []
+    return [f"The tokenizer needs transformers {spelt(reader.oldest)} or later, which the stock loader's is not."]
 
 
 def limits(model_type: str, spec: Spec, options: Options, stock_json: bool) -> list[str]:
@@ -70,7 +89,7 @@ def _stock_obstacle(model_type: str, spec: Spec, options: Options, stock_json: b
         return family_obstacles.get(model_type, "has no kernels for this family")
     if spec.rotary and not (bounds.rotary_in_kernel(spec, options) and spec.rotary.base == 10000):
         return "gets this model's rotary positions wrong"
-    if bounds.context_is_overwritten(options.degree):
+    if options.degree > 4:
         return "overwrites attention's result on more than 4 ranks"
     if bounds.workspace_tokens(spec, options.degree, options.max_length, options.max_length) > options.max_length:
         return "lets long prompts overwrite the cache at this degree"

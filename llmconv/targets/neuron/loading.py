@@ -7,6 +7,8 @@ from llmconv.policies.spec import Spec
 from llmconv.release.manifest import COMPILED
 from llmconv.targets.neuron.classes import NeuronClass, token_buckets
 from llmconv.targets.neuron.options import NeuronOptions
+from llmconv.text.example import new_tokens
+from llmconv.text.reader import TextReader
 
 OLDEST_TRANSFORMERS, TOO_NEW_TRANSFORMERS = (4, 36), (4, 48)
 
@@ -35,7 +37,7 @@ class Recipe:
     prompt_buckets: list[int]  # the lengths of the prompt graphs; any excess goes token by token
     left_padding: bool  # whether start_ids is honoured
     compiled: bool = False  # whether the artifact holds compiled graphs
-    transformers: tuple[int, int] = OLDEST_TRANSFORMERS  # the oldest that reads its config
+    transformers: tuple[int, int] = OLDEST_TRANSFORMERS  # the oldest that reads its config and its tokenizer
 
     def opening(self, folder: str) -> str:
         """Python that makes `model`, with nothing compiled or on a device yet."""
@@ -58,6 +60,21 @@ class Recipe:
                 "os.environ['NEURON_COMPILE_CACHE_URL'] = cache\n"
             ) + code
         return code + "model.to_neuron()\n"
+
+    def text_reader(self) -> TextReader:
+        """The library's own sample() reads no generation_config.json, so the README uses its adapter for generate()."""
+        rows, length = self.arguments["batch_size"], self.arguments["n_positions"]
+        lines = (
+            "from transformers import AutoConfig, GenerationConfig\n"
+            "from transformers_neuronx.generation_utils import HuggingFaceGenerationModelAdapter\n"
+            "adapter = HuggingFaceGenerationModelAdapter(AutoConfig.from_pretrained(folder), model)\n"
+            "adapter.generation_config = GenerationConfig.from_pretrained(folder)\n"
+            + (f"ids = ids.repeat({rows}, 1)\n" if rows > 1 else "")
+            + "output = adapter.generate(\n"
+            + f"    ids, attention_mask=ids.new_ones(ids.shape), max_new_tokens={new_tokens(length)})\n"
+        )
+        newest = (TOO_NEW_TRANSFORMERS[0], TOO_NEW_TRANSFORMERS[1] - 1)
+        return TextReader(oldest=self.transformers, newest=newest, stops_by_config=True, generate_lines=lines)
 
     def limits(self) -> list[str]:
         """The library's traps that no argument avoids."""

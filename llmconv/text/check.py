@@ -1,0 +1,259 @@
+"""Check 6, Text: a folder's tokenizer, chat templates and generation settings do what the source's do.
+
+It needs only a checkpoint and a folder, so it serves any target.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from llmconv.errors import InputError, MachineError, UnsupportedError
+from llmconv.processes.connection import Connection
+from llmconv.report import Finding, Severity, TextResult
+from llmconv.source.checkpoint import Checkpoint
+from llmconv.source.config import parse_config, read_json
+from llmconv.source.files import quote
+from llmconv.source.generation import GENERATION_CONFIG, id_list, read_generation
+from llmconv.source.tokenizer import SERIALIZED, TokenizerFiles, artifact_tokenizer
+from llmconv.text import samples
+from llmconv.text.carry import LITERAL_CLASS
+from llmconv.text.chat import TIMEOUT, WORKER, Conversation, Rendered, as_rendered, render
+from llmconv.text.differences import (
+    Difference,
+    Observation,
+    Trials,
+    behaviour_differences,
+    chat_differences,
+    entry_differences,
+    rule_differences,
+    setting_differences,
+)
+from llmconv.text.reader import TRANSFORMERS_5, TextReader, spelt
+from llmconv.text.versions import requirements
+
+
+@dataclass
+class TextCheck:
+    """One run of the check. `run` fills in `findings` and `not_checked`."""
+
+    source: Checkpoint
+    folder: Path
+    reader: TextReader = field(default_factory=TextReader)
+    python: Path | None = None  # of the runtime's own environment, where one is at hand
+    foreign: bool = False  # another tool wrote the folder, and its owner may keep the text side elsewhere
+    texts: Sequence[str] = ()  # the user's own
+    conversations: Mapping[str, Conversation] = field(default_factory=dict)  # the user's own, by name
+    findings: list[Finding] = field(default_factory=list, init=False)
+    not_checked: list[str] = field(default_factory=list, init=False)
+
+    def run(self) -> TextResult:
+        """Raises `InputError` for a fault of the source. A fault of the folder is a finding."""
+        import transformers
+
+        result = TextResult(transformers=[transformers.__version__])
+        if (tokenizer := self._files.tokenizer) is not None:
+            self._warn_of_unusable_template()
+            result.vocabulary, result.texts = len(tokenizer), len(self._trials.texts)
+            result.conversations = sum(each.text is not None for each in self._chats.renderings)
+        try:
+            self._compare_generation()
+            if self._compare_tokenizers() and all(found.severity != "error" for found in self.findings):
+                result.transformers += self._compare_in_runtime()
+        except (InputError, UnsupportedError) as error:
+            self._report([Difference("text-unloadable", f"The artifact's text side cannot be used. {error}")])
+        return result
+
+    @property
+    def _files(self) -> TokenizerFiles:
+        return self.source.tokenizer_files
+
+    @cached_property
+    def _chats(self) -> Rendered:
+        return self._render(self._files)
+
+    @cached_property
+    def _trials(self) -> Trials:
+        chats = [each.text for each in self._chats.renderings if each.text is not None]
+        with self._files.blamed("cannot be used"):
+            return Trials.for_source(self._files.tokenizer, [*samples.TEXTS, *chats, *self.texts])
+
+    @cached_property
+    def _source_readings(self) -> list[Observation]:
+        """Another version of transformers may follow the source's class, or its tokenizer.json to the letter."""
+        return [self._trials.observe(tokenizer) for tokenizer in self._source_tokenizers]
+
+    @property
+    def _source_tokenizers(self) -> list[Any]:
+        return [each for each in (self._files.tokenizer, self._files.literal_tokenizer) if each is not None]
+
+    def _render(self, files: TokenizerFiles) -> Rendered:
+        """In the same two batches as the probes, which then cost no further process."""
+        built_in, own = (render(files, list(each.values())) for each in (samples.CONVERSATIONS, self.conversations))
+        return Rendered(built_in.renderings + own.renderings, built_in.digests)
+
+    def _chat_differences(self, found: Rendered) -> Iterator[Difference]:
+        return chat_differences(found, self._chats, [*samples.CONVERSATIONS, *self.conversations])
+
+    def _report(self, differences: Iterable[Difference], severity: Severity = "error", where: str = "") -> bool:
+        """Records the differences, and says whether there were any."""
+        advice = "Convert the source with llmconv." if self.foreign else "Convert the model again."
+        found = [
+            Finding(code=code, severity=severity, message=f"{where}{message} {advice}", check="text")
+            for code, message in differences
+        ]
+        self.findings += found
+        return bool(found)
+
+    def _warn_of_unusable_template(self) -> None:
+        renderings = self._chats.renderings
+        if self._chats.digests and all(each.text is None for each in renderings):
+            message = (
+                f"The source's chat template renders none of the conversations tried: {quote(renderings[0].error)}. "
+                "Correct it, or give conversations of the form that it takes with --prompts."
+            )
+            self.findings.append(Finding(code="template-unusable", severity="warning", message=message, check="text"))
+
+    def _compare_generation(self) -> None:
+        path, wanted = self.folder / "config.json", self.source.generation
+        raw, file = read_json(path), self.folder / GENERATION_CONFIG
+        found = read_generation(self.folder, file if file.exists() else None, raw, parse_config(raw, path))
+        # The owner of a foreign folder may well pass these to the runtime by hand.
+        severity: Severity = "warning" if self.foreign else "error"
+        if found.findings:
+            self._report([Difference("generation-config-unreadable", f"{file} is not a JSON object.")], severity)
+        elif file.exists() or not self.foreign:
+            stops = found.stop_tokens != wanted.stop_tokens
+            code = "stop-tokens-differ" if stops else "generation-settings-differ"
+            self._report(entry_differences(code, found.settings, wanted.settings), severity)
+        read, meant = (id_list(ids["eos_token_id"]) for ids in (found.config_ids, wanted.token_ids))
+        if self.reader.stops_by_config and read != meant:
+            message = f"The runtime stops at config.json's eos_token_id, which is {read}. The source stops at {meant}."
+            self._report([Difference("stop-tokens-differ", message)], severity)
+
+    def _compare_tokenizers(self) -> bool:
+        """Under llmconv's own transformers. Says whether there were two tokenizers to compare."""
+        source, files = self._files.tokenizer, artifact_tokenizer(self.folder)
+        if source is None:
+            self._compare_files(files)
+            return False
+        if self.foreign and not files.vocabularies:
+            self.not_checked.append("The tokenizer: the folder has none.")
+            return False
+        if files.obstacle:
+            raise files.obstacle
+        if (found := files.tokenizer) is None:
+            lacked = f"The artifact has no vocabulary. The source's is in {' and '.join(self._files.vocabularies)}."
+            return not self._report([Difference("tokenizer-missing", lacked)])
+        with files.blamed("cannot be used"):
+            observed, expected = self._trials.observe(found), self._trials.observe(source)
+            if not self._report(behaviour_differences(observed, [expected], self._trials)):
+                self._report([*rule_differences(found, [source]), *setting_differences(found, source)])
+        self._report(self._chat_differences(self._render(files)))
+        if all(each.severity != "error" for each in self.findings):
+            self._compare_literal_readings(files)
+            self._compare_spare_vocabularies(files)
+            self._check_versions(files)
+        return True
+
+    def _compare_files(self, files: TokenizerFiles) -> None:
+        """All that can be done where the source's tokenizer is absent, or needs its own code."""
+        wanted = self._files.paths
+        if files.vocabularies and not self._files.vocabularies:
+            message = "The artifact has a tokenizer, and the source has none to compare it with. Give --tokenizer."
+            severity: Severity = "info" if self.foreign else "warning"
+            self.findings.append(Finding(code="tokenizer-unchecked", severity=severity, message=message, check="text"))
+        elif not self.foreign:
+            for name in {**wanted, **files.paths}:
+                if not _same_bytes(wanted.get(name), files.paths.get(name)):
+                    self._report([Difference("tokenizer-file-differs", f"{name} is not as the source has it.")])
+
+    def _compare_literal_readings(self, files: TokenizerFiles) -> None:
+        """Where its class has overruled the artifact's tokenizer.json, other readers will still obey that file."""
+        file = files.paths.get(SERIALIZED)
+        if file is None or files.settings.get("tokenizer_class") == LITERAL_CLASS:
+            return
+        if not _same_bytes(self._files.paths.get(SERIALIZED), file):
+            self._report(rule_differences(files.literal_tokenizer, self._source_tokenizers), where=f"{SERIALIZED}: ")
+
+    def _compare_spare_vocabularies(self, files: TokenizerFiles) -> None:
+        """Beside a tokenizer.json these go unread here, but a slow tokenizer or another server would read them."""
+        wanted = self._files.paths
+        for name in [] if self.foreign else sorted({*files.vocabularies, "merges.txt"} - {SERIALIZED}):
+            if name in wanted.keys() & files.paths and _content(files.paths[name]) != _content(wanted[name]):
+                self._report([Difference("tokenizer-file-differs", f"{name} is not as the source has it.")])
+
+    def _check_versions(self, files: TokenizerFiles) -> None:
+        reader = self.reader
+        if reader.oldest >= TRANSFORMERS_5:
+            return
+        serialized = json.loads(files.paths[SERIALIZED].read_bytes()) if SERIALIZED in files.paths else None
+        needs = [
+            need
+            for need in requirements(files.tokenizer, files.settings, serialized, files.paths)
+            if need.version > reader.oldest
+        ]
+        if needs:
+            version = max(need.version for need in needs)
+            # With no newest version, the old ones are only a second way to load the artifact.
+            severity: Severity = "info" if reader.newest is None else "warning" if reader.allows(version) else "error"
+            allowed = f"{spelt(reader.oldest)} {f'to {spelt(reader.newest)}' if reader.newest else 'too'}"
+            message = (
+                f"The artifact's tokenizer needs transformers {spelt(version)} or later, and the runtime may have "
+                f"{allowed}: {'; '.join(need.reason for need in needs)}."
+            )
+            self._report([Difference("tokenizer-too-new", message)], severity)
+
+    def _compare_in_runtime(self) -> list[str]:
+        """The version of transformers that it ran under, if it ran."""
+        if self.python is None:
+            if self.reader.newest:
+                self.not_checked.append("The tokenizer under the runtime's own transformers: no environment is named.")
+            return []
+        try:
+            with Connection(self.python, WORKER) as worker:
+                version = worker.ask("version", TIMEOUT)["version"]
+                major, minor = map(int, re.findall(r"\d+", version)[:2])
+                if not self.reader.allows((major, minor)):
+                    reason = f"{self.python} has transformers {version}, which this artifact's limits rule out."
+                    raise MachineError("text-version", reason)
+                self._report(self._runtime_differences(worker), where=f"Under transformers {version}: ")
+        except MachineError as error:
+            self.not_checked.append("The tokenizer under the runtime's own transformers.")
+            message = f"The Text check did not run in the runtime's environment. {error}"
+            self.findings.append(Finding(code="text-not-run-in-runtime", severity="info", message=message))
+            return []
+        return [version]
+
+    def _runtime_differences(self, worker: Connection) -> Iterator[Difference]:
+        loaded, trials = worker.ask("load", TIMEOUT, folder=str(self.folder.absolute())), self._trials
+        if "unloadable" in loaded:
+            yield Difference("text-unloadable", f"The artifact does not load: {quote(loaded['unloadable'], 300)}.")
+            return
+        observed = worker.ask("observe", TIMEOUT, texts=trials.texts, sequences=trials.sequences)
+        yield from behaviour_differences(observed, self._source_readings, trials)
+        if self._chats.digests:
+            conversations = [
+                each.keywords() for each in (*samples.CONVERSATIONS.values(), *self.conversations.values())
+            ]
+            reply = worker.ask("render", TIMEOUT, conversations=conversations, today=False, variables={})
+            # Another version of Jinja may cut the same template into other tokens, so only the names are compared.
+            found = as_rendered(reply, self.folder)
+            digests = {name: self._chats.digests.get(name, "") for name in found.digests}
+            yield from self._chat_differences(found._replace(digests=digests))
+
+
+def _content(path: Path) -> Any:
+    """A vocabulary file, whatever its indentation and line endings."""
+    data = path.read_bytes()
+    with suppress(ValueError, RecursionError):
+        return json.loads(data)
+    return data.splitlines() if path.suffix == ".txt" else data
+
+
+def _same_bytes(first: Path | None, second: Path | None) -> bool:
+    return first is not None and second is not None and first.read_bytes() == second.read_bytes()

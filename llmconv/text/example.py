@@ -1,0 +1,41 @@
+"""The script in an artifact's README, which goes from text to text."""
+
+from collections.abc import Callable
+
+from llmconv.source.tokenizer import TokenizerFiles
+from llmconv.text.reader import TextReader
+
+NEW_TOKENS = 40
+_FOLDER = "ARTIFACT_FOLDER"  # stands for the path in a target's loading lines, until a variable takes its place
+
+
+def example(load_lines: Callable[[str], str], reader: TextReader, files: TokenizerFiles, max_length: int) -> str:
+    """Python that takes the artifact's folder as its argument, so that it runs from anywhere."""
+    loading = load_lines(_FOLDER).replace(repr(_FOLDER), "folder").replace(f"'{_FOLDER}/", "folder + '/")
+    loading, _, other_way = loading.rstrip().partition("\n\n#")
+    generating = reader.generate_lines or (
+        "ids = ids.to(model.device)\noutput = model.generate(\n"
+        f"    ids, attention_mask=ids.new_ones(ids.shape), max_new_tokens={new_tokens(max_length)})"
+    )
+    if files.tokenizer is None:
+        imports, encoding, decoding = "sys, torch", "ids = torch.tensor([[1]])  # it has no tokenizer", "{}.tolist()"
+    else:
+        imports, decoding = "sys, transformers", "tokenizer.decode({}, skip_special_tokens=True)"
+        encoding = "tokenizer = transformers.AutoTokenizer.from_pretrained(folder)\n" + (
+            "messages = [{'role': 'user', 'content': 'What is the capital of France?'}]\n"
+            "ids = tokenizer.apply_chat_template(\n"
+            "    messages, add_generation_prompt=True, return_dict=True, return_tensors='pt').input_ids"
+            if files.tokenizer.chat_template
+            else "ids = tokenizer('The capital of France is', return_tensors='pt').input_ids"
+        )
+    parts = [
+        f"import {imports}\nfolder = sys.argv[1] if sys.argv[1:] else '.'",
+        loading + (f"\n\n#{other_way}" if other_way else ""),
+        f"{encoding}\n{generating.rstrip()}\nprint({decoding.format('output[0, ids.shape[1]:]')})",
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def new_tokens(max_length: int) -> str:
+    """Python for the number of tokens that the script asks for."""
+    return f"min({NEW_TOKENS}, {max_length} - ids.shape[1])"

@@ -1,0 +1,105 @@
+"""Renders chat templates in transformers' sandbox, which stops a template from reaching out but not from running on."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import hashlib
+import importlib
+import itertools
+import random
+import resource
+import signal
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+MAX_SECONDS = 5  # of CPU time for one batch of conversations, so that a busy machine changes nothing
+MAX_BYTES = 2**30  # of memory, beyond what the process already has
+MAX_CHARACTERS = 2**22  # of text from one batch
+LONGEST_ERROR = 300
+
+
+class PastLimit(BaseException):
+    """Not an Exception, which Jinja swallows while it folds constants."""
+
+
+class _FixedDay(datetime.datetime):
+    @classmethod
+    def now(cls, tz: Any = None) -> Any:
+        return cls(2025, 1, 1, tzinfo=tz)
+
+
+def render(tokenizer: Any, conversations: list[dict[str, Any]], today: bool, **variables: Any) -> dict[str, Any]:
+    """Each conversation's text or error and each template's digest, or else the limit that was passed.
+
+    A conversation is the keywords of `apply_chat_template`. Unless `today`, a template sees a fixed date.
+    """
+    import jinja2
+
+    clock: Any = importlib.import_module("transformers.utils.chat_template_utils")
+    clock.datetime = datetime.datetime if today else _FixedDay
+    templates = tokenizer.chat_template
+    renderings, size = [], 0
+    try:
+        with _limits():
+            for conversation in conversations:
+                renderings.append(_rendering(tokenizer, conversation, variables))
+                size += len(renderings[-1].get("text", ""))
+                if size > MAX_CHARACTERS:
+                    raise PastLimit(f"{MAX_CHARACTERS:,} characters")
+            lexer = jinja2.Environment(trim_blocks=True, lstrip_blocks=True).lexer
+            named = templates if isinstance(templates, dict) else {"default": templates}
+            digests = {name: _digest(lexer, code) for name, code in named.items() if code is not None}
+    except PastLimit as limit:
+        return {"limit": str(limit)}
+    except MemoryError:
+        return {"limit": f"{MAX_BYTES >> 30} GiB of memory"}
+    return {"renderings": renderings, "digests": digests}
+
+
+def _rendering(tokenizer: Any, conversation: dict[str, Any], variables: dict[str, Any]) -> dict[str, str]:
+    if tokenizer.chat_template is None:  # up to 4.43 a class would bring a template of its own
+        return {"error": "there is no chat template"}
+    random.seed(0)  # Jinja has a filter `random`
+    try:
+        text = tokenizer.apply_chat_template(tokenize=False, **{**variables, **conversation})
+        text.encode()  # half of a surrogate pair is no text
+    except (MemoryError, ImportError):  # neither is the template's answer
+        raise
+    except Exception as error:
+        return {"error": f"{type(error).__name__}: {error}"[:LONGEST_ERROR]}
+    return {"text": text}
+
+
+def _digest(lexer: Any, code: str) -> str:
+    """The same for two templates that differ only in comments, quotes, line endings and spaces inside tags."""
+    try:
+        tokens = [(token.type, token.value) for token in lexer.tokenize(code)]
+    except MemoryError:
+        raise
+    except Exception:
+        tokens = [("data", code)]
+    parts = []
+    for kind, group in itertools.groupby(tokens, lambda token: token[0]):
+        values = [None if kind.endswith(("_begin", "_end")) else value for _, value in group]
+        parts.append((kind, "".join(map(str, values)) if kind == "data" else values))
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()
+
+
+@contextlib.contextmanager
+def _limits() -> Iterator[None]:
+    def expire(*_: Any) -> None:
+        raise PastLimit(f"{MAX_SECONDS} seconds")
+
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    with contextlib.suppress(OSError, ValueError):  # only Linux has this file, and a lower limit may be in force
+        held = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (held + MAX_BYTES, before[1]))
+    signal.signal(signal.SIGPROF, expire)
+    signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        resource.setrlimit(resource.RLIMIT_AS, before)

@@ -1,0 +1,196 @@
+"""The Text check, and Structure's check of the other files: each fails for a real fault, and never for a spelling."""
+
+import json
+import shutil
+import sys
+
+import pytest
+import safetensors.torch
+import transformers
+
+import llmconv
+from llmconv.policies.binding import open_source
+from llmconv.text.check import TextCheck
+from tests.converting import attempt, codes, messages
+from tests.text import faults, sources
+
+
+@pytest.fixture(scope="module")
+def artifact(tmp_path_factory):
+    made = {}
+
+    def get(target="neuron", kind="chat_fine_tune", family=None, **settings):
+        if (key := (target, kind, family)) not in made:
+            folder = tmp_path_factory.mktemp(kind)
+            source = sources.save(folder / "source", kind, family, **settings)
+            (source / "LICENSE").write_text("Some terms.")
+            (source / "README.md").write_text("---\nlicense: mit\n---\n# A model\n")
+            made[key] = folder / "artifact"
+            assert attempt(source, made[key], target, 1, "f16", 16).verdict == "pass"
+        return made[key]
+
+    return get
+
+
+def checked(artifact, folder, change, **options):
+    copy = faults.Copy(artifact, folder)
+    change(copy)
+    assert copy.save()
+    return llmconv.check(copy.folder, check="emulator", **options)
+
+
+def as_the_first_release_wrote_it(copy):
+    """It copied the tokenizer's usual files, gave config.json the source's ids, and kept no licence fields."""
+    manifest = copy.read("llmconv.json")
+    source = open_source(manifest["source"]["location"]).checkpoint
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        copy.remove(name)
+    for name, path in source.tokenizer_files.paths.items():
+        (copy.folder / name).parent.mkdir(exist_ok=True)
+        copy.write(name, path.read_bytes())
+    copy.remove("spiece.model")
+    with copy.editing("config.json") as config:
+        config["eos_token_id"] = source.config.eos_token_id
+    faults.licence_gone_from_the_card(copy)
+    del manifest["source"]["licence"]
+    copy.write("llmconv.json", json.dumps(manifest))
+
+
+@pytest.mark.parametrize(("target", "least"), [("neuron", 32), ("deepspeed", 32)])
+def test_the_catalogue(target, least, artifact, tmp_path):
+    missed, count = [], 0
+    for number, fault in enumerate(faults.CATALOGUE):
+        copy = faults.Copy(artifact(target), tmp_path / str(number))
+        fault.plant(copy)
+        if copy.save():
+            count += 1
+            if not faults.caught(fault, report := llmconv.check(copy.folder, check="emulator")):
+                missed.append((fault.name, report.verdict, messages(report)))
+    assert not missed
+    assert count >= least
+
+
+@pytest.mark.parametrize(
+    ("plant", "code", "said"),
+    [
+        (faults.two_rare_tokens_exchanged, "vocabulary-differs", "In all, 2 tokens differ"),
+        (faults.text_normalised, "token-ids-differ", "The source encodes"),
+        (faults.decoder_lost, "decoding-differs", "Ġ"),
+        (faults.one_rare_word_replaced, "tokenizer-rules-differ", "normalizer"),
+        (faults.another_end_token, "special-tokens-differ", "eos_token, the source has '<|endoftext|>'"),
+        (faults.generation_prompt_lost, "chat-template-differs", "<|turn|>assistant"),
+        (faults.template_changed_for_long_chats, "chat-template-differs", "other code"),
+        (faults.stop_token_changed, "stop-tokens-differ", "the source has [2], and the artifact [7]"),
+        (faults.tying_reversed, "config-differs", "tie_word_embeddings"),
+        (faults.file_that_torch_cannot_open, "unloadable", "torch.load"),
+    ],
+)
+def test_the_finding_names_the_cause(plant, code, said, artifact, tmp_path):
+    report = checked(artifact(), tmp_path / "copy", plant)
+    assert code in codes(report, "error") and said in messages(report)
+
+
+def test_a_spare_vocabulary_is_compared_too(artifact, tmp_path):
+    report = checked(artifact(kind="class_from_the_family"), tmp_path / "copy", faults.spare_vocabulary_shifted)
+    assert "tokenizer-file-differs" in codes(report, "error")
+
+
+def test_a_file_that_safetensors_cannot_open(tiny_source, convert, tmp_path):
+    def spoil(copy):
+        name = next(copy.folder.glob("*.safetensors")).name
+        copy.write(name, (copy.folder / name).read_bytes().replace(b'"format":"pt"', b'"format":1234'))
+        with pytest.raises(safetensors.SafetensorError):
+            safetensors.torch.load_file(copy.folder / name)
+
+    made = convert(tiny_source("llama"), "neuron", length=16, check="none", format="safetensors")
+    assert "safetensors, which the runtime uses" in messages(checked(made.artifact, tmp_path / "copy", spoil))
+
+
+@pytest.mark.parametrize("target", ["neuron", "deepspeed"])
+def test_another_spelling_is_no_fault(target, artifact, tmp_path):
+    def respell(copy):
+        copy.edit_template(lambda code: "{# A note #}" + code.replace("{{ eos_token }}", "{{eos_token}}"))
+        with copy.editing("tokenizer.json") as content:
+            content["normalizer"] = {"type": "Sequence", "normalizers": []}
+            content["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": [content["pre_tokenizer"]]}
+            content["model"]["end_of_word_suffix"] = None
+        with copy.editing("generation_config.json") as settings:
+            settings |= {"eos_token_id": [2], "temperature": 1, "do_sample": False, "transformers_version": "4.40.0"}
+        with copy.editing("config.json") as config:
+            config |= {"eos_token_id": [2], "dtype": config.pop("torch_dtype"), "attention_dropout": 0.1, "note": "x"}
+            del config["tie_word_embeddings"]  # false is the family's default
+
+    report = checked(artifact(target), tmp_path / "copy", respell)
+    assert report.verdict == "pass", messages(report)
+
+
+@pytest.mark.parametrize(
+    ("target", "kind", "fault", "cause"),
+    [
+        ("neuron", "chat_fine_tune", "tokenizer-too-new", "extra_special_tokens is a list"),
+        ("neuron", "llama_2_saved_again", "tokenizer-too-new", "no SentencePiece model"),
+        ("neuron", "like_llama_3", "stop-tokens-differ", "which is [2]. The source stops at [2, 9]"),
+        ("neuron", "class_from_the_family", "vocabulary-differs", "<|padding|>"),
+        ("deepspeed", "spiece", "tokenizer-missing", "spiece.model"),
+        ("neuron", "rules_that_the_class_ignores", None, "lacks the licence fields"),
+        ("neuron", "llama_2", None, ""),
+        ("deepspeed", "like_llama_3", None, ""),
+    ],
+)
+def test_an_artifact_of_the_first_release_is_faulted_only_if_wrong(target, kind, fault, cause, artifact, tmp_path):
+    report = checked(artifact(target, kind), tmp_path / "copy", as_the_first_release_wrote_it)
+    assert (fault in codes(report, "error") if fault else report.verdict == "pass") and cause in messages(report)
+
+
+def test_the_runtimes_transformers_may_follow_the_sources_file_to_the_letter(artifact, tmp_path):
+    made, python = artifact(kind="rules_that_the_class_ignores"), sources.old_python("4.46")
+    report = checked(made, tmp_path / "copy", as_the_first_release_wrote_it, neuron_python=python)
+    assert report.verdict == "pass" and report.text.transformers[1].startswith("4.46."), messages(report)
+
+
+def test_what_only_the_runtimes_transformers_gets_wrong_is_found_there(artifact, tmp_path):
+    def move_the_template(copy):
+        with copy.editing("tokenizer_config.json") as settings:
+            copy.write("chat_template.jinja", settings.pop("chat_template"))
+
+    report = checked(artifact(), tmp_path / "copy", move_the_template)
+    assert report.verdict == "warn" and "needs transformers 4.47" in messages(report)
+    report = llmconv.check(tmp_path / "copy", check="emulator", neuron_python=sources.old_python("4.46"))
+    assert "chat-template-differs" in codes(report, "error") and "Under transformers 4.46" in messages(report)
+
+
+def test_what_does_not_load_in_the_runtimes_environment_fails(artifact, tmp_path):
+    def rebuild_from_nothing(copy):
+        with copy.editing("tokenizer_config.json") as settings:
+            settings["from_slow"] = True  # which transformers 5 ignores
+
+    report = checked(artifact(), tmp_path / "copy", rebuild_from_nothing, neuron_python=sources.old_python("4.47"))
+    assert "text-unloadable" in codes(report, "error")
+
+
+@pytest.mark.parametrize("python", [sys.executable, "/no/such/python"])
+def test_an_environment_that_will_not_do_is_no_fault_of_the_artifact(python, artifact):
+    report = llmconv.check(artifact(), check="emulator", neuron_python=python)
+    assert report.verdict == "pass" and "text-not-run-in-runtime" in codes(report, "info")
+
+
+def test_a_folder_from_another_tool_need_not_hold_the_text_side(artifact, tmp_path):
+    source = artifact(kind="like_llama_3").with_name("source")
+    folder = shutil.copytree(artifact(kind="like_llama_3"), tmp_path / "foreign")
+    for name in ("llmconv.json", "LICENSE", "tokenizer.json", "tokenizer_config.json", "generation_config.json"):
+        (folder / name).unlink()
+    report = llmconv.check(folder, source, check="emulator", amp="f16", n_positions=16)
+    assert report.verdict == "pass" and "The tokenizer: the folder has none." in report.not_checked
+    sources.edit_json(folder / "config.json", eos_token_id=2)
+    assert "stop-tokens-differ" in codes(llmconv.check(folder, source, check="emulator", amp="f16"), "warning")
+
+
+def test_the_check_needs_only_a_source_and_a_folder(artifact, tmp_path):
+    source = artifact().with_name("source")
+    folder = shutil.copytree(source, tmp_path / "plain")
+    check = TextCheck(open_source(source).checkpoint, folder)
+    assert check.run().conversations == 7 and not check.findings
+    transformers.GenerationConfig(eos_token_id=5).save_pretrained(folder)
+    check = TextCheck(open_source(source).checkpoint, folder)
+    check.run()
+    assert [finding.code for finding in check.findings] == ["stop-tokens-differ"]
