@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 MODEL ?= distilbert/distilgpt2
+# The versions under which artifacts' tokenizers are tested, each in a small environment with no torch.
+OLD_TRANSFORMERS := $(patsubst %,.venv/transformers-%/installed,4.43 4.46 4.47)
 
 .PHONY: demo test lint
 
@@ -9,7 +11,7 @@ demo: .venv/installed
 	$(BIN)/llmconv deepspeed $(MODEL) --mp 2 --dtype f16 -o demo/deepspeed
 	$(BIN)/llmconv generate demo/deepspeed --prompt "The best thing about the sea is" --max-new-tokens 20
 
-test: .venv/installed-dev
+test: .venv/installed-dev $(OLD_TRANSFORMERS)
 	$(BIN)/pytest -n auto --dist worksteal $(ARGS)
 
 lint: .venv/installed-dev
@@ -27,4 +29,9 @@ lint: .venv/installed-dev
 # DeepSpeed builds its kernels on first use, so installing it needs no GPU.
 .venv/installed-dev: .venv/installed
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev,deepspeed]"
+	touch $@
+
+.venv/transformers-%/installed: | .venv/installed
+	$(BIN)/python -m venv --without-pip $(@D)
+	$(BIN)/pip --python $(@D)/bin/python install --quiet "transformers==$*.*" jinja2
 	touch $@

@@ -42,7 +42,7 @@ class Baselines:
     def __init__(self, source, limit):
         checkpoint = open_source(source).checkpoint
         model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint.folder, dtype=torch.float32)
-        texts = Texts(checkpoint.tokenizer(), model.config.vocab_size)
+        texts = Texts(checkpoint.tokenizer_files, model.config.vocab_size)
         self.prompt = min(PROMPT, limit // 2)
         self.ids = torch.stack([texts.take((name,), self.prompt) for name in ("prose", "code")])
         for _ in range(min(CONTINUATION, limit - self.prompt)):

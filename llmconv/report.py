@@ -9,7 +9,9 @@ from llmconv.options import AnyOptions, Level
 Verdict = Literal["pass", "warn", "fail", "unchecked", "error"]
 Severity = Literal["info", "warning", "error"]
 Stage = Literal["embedding", "attention", "mlp", "head"]
-Check = Literal["digests", "structure", "logic", "half-arithmetic", "precision", "agreement"]
+Check = Literal["digests", "structure", "logic", "half-arithmetic", "precision", "agreement", "text"]
+PromptsFormat = Literal["text", "jsonl", "list"]
+Licence = dict[str, str | list[str]]  # the licence fields of a model card
 
 
 class Place(BaseModel):
@@ -47,6 +49,13 @@ class Rewrite(BaseModel):
     description: str
 
 
+class TokenizerOrigin(BaseModel):
+    """Where --tokenizer took the tokenizer from."""
+
+    location: str  # a Hub id, or a folder's absolute path
+    revision: str | None = None  # the commit, for a Hub id
+
+
 class SourceIdentity(BaseModel):
     """Which checkpoint an artifact was made from."""
 
@@ -58,6 +67,8 @@ class SourceIdentity(BaseModel):
     config_sha256: str
     files: dict[str, int]  # each weight file that was read, and its size
     sha256: dict[str, str] = {}  # of each file that was read or copied; a conversion fills it in
+    tokenizer: TokenizerOrigin | None = None  # None where it is the model's own
+    licence: Licence | None = None  # None in a manifest from before these were recorded
 
 
 class StageError(BaseModel):
@@ -86,6 +97,32 @@ class Precision(BaseModel):
     kl_by_position: list[tuple[int, float | None]] = []
 
 
+class PromptResult(BaseModel):
+    """The precision on one of the user's prompts. Its text is not kept, since reports are published."""
+
+    number: int  # its line in the file, or its place in the list, from 1
+    tokens: int
+    mean_kl: float | None
+    top1: float | None
+
+
+class PromptResults(BaseModel):
+    """Which prompts were given, and the result of each, worst first."""
+
+    sha256: str  # of the file, or of a list as JSON lines
+    format: PromptsFormat
+    results: list[PromptResult]
+
+
+class TextResult(BaseModel):
+    """How much the Text check compared. The counts are 0 without a tokenizer."""
+
+    transformers: list[str]  # the versions that it ran under, llmconv's own first
+    vocabulary: int = 0
+    texts: int = 0
+    conversations: int = 0
+
+
 class RuntimeRun(BaseModel):
     """A run of the probes on a real runtime."""
 
@@ -108,6 +145,8 @@ class Report(BaseModel):
     first_fault: Place | None = None
     findings: list[Finding] = []
     precision: Precision | None = None
+    prompts: PromptResults | None = None
+    text: TextResult | None = None
     source: SourceIdentity | None = None
     options: AnyOptions | None = None
     rewrites: list[Rewrite] = []
@@ -118,6 +157,7 @@ class Report(BaseModel):
     not_checked: list[str] = []
     limits: list[str] = []
     load_lines: str | None = None  # Python that loads the artifact
+    example: str | None = None  # a script that goes from text to text, given the artifact's folder
     report_file: str | None = None
     up_to_date: bool = False
     plan: dict[str, list[str]] | None = None  # after --dry-run: each file, and the tensors that it would hold

@@ -11,13 +11,14 @@ from llmconv.report import Report
 
 checking = stacked(
     revision,
+    click.option("--tokenizer", metavar="MODEL", help="Take the tokenizer from this folder or Hub id."),
     click.option(
         "--check",
         type=click.Choice(["auto", "emulator", "graph", "device", "none"], case_sensitive=False),
         default="auto",
         help="The evidence to gather. auto runs the emulator, then the strongest level that this machine can.",
     ),
-    click.option("--prompts", type=FILE, help="Also check this text: one prompt to a line, or a .jsonl file."),
+    click.option("--prompts", type=FILE, help="Also check these: one text to a line, or texts and chats in .jsonl."),
     click.option("--thorough", is_flag=True, help="Send every probe through every layer."),
     click.option("--max-kl", type=float, help="The mean KL above which the artifact fails.  [default: 0.05]"),
     click.option("--strict", is_flag=True, help="Fail on any warning."),

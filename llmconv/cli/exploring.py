@@ -28,6 +28,7 @@ def generate() -> click.Command:
     @click.command("generate")
     @click.argument("artifact", type=click.Path(path_type=Path))
     @click.option("--prompt", required=True, metavar="TEXT")
+    @click.option("--chat", is_flag=True, help="Send the prompt as a user's turn, through the chat template.")
     @click.option("--max-new-tokens", type=click.IntRange(min=1), default=40, show_default=True)
     @click.option(
         "--backend",
@@ -36,13 +37,15 @@ def generate() -> click.Command:
         help="auto uses the real runtime where this machine has it, and the emulator elsewhere.",
     )
     @python_flags(TARGET_OPTIONS)
-    def command(artifact: Path, prompt: str, max_new_tokens: int, backend: str, **pythons: Any) -> None:
+    def command(artifact: Path, prompt: str, chat: bool, max_new_tokens: int, backend: str, **pythons: Any) -> None:
         """Continue a prompt greedily with ARTIFACT."""
         from llmconv.pipeline.completion import complete
         from llmconv.pipeline.request import take_machine
 
         machine = take_machine(pythons)
-        emit(lambda: complete(artifact, prompt, max_new_tokens, backend, machine), False, terminal.show_completion)
+        emit(
+            lambda: complete(artifact, prompt, max_new_tokens, backend, machine, chat), False, terminal.show_completion
+        )
 
     return command
 

@@ -7,13 +7,16 @@ import sys
 import textwrap
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from llmconv.options import TARGET_OPTIONS
 from llmconv.release import wording
 from llmconv.report import Report
+
+if TYPE_CHECKING:
+    from llmconv.pipeline.completion import Completion
 
 COLOURS = {"pass": "green", "warn": "yellow", "warning": "yellow", "unchecked": "yellow", "fail": "red", "error": "red"}
 LABEL_WIDTH = 12
@@ -53,6 +56,7 @@ def _rows(report: Report) -> Iterator[tuple[str, str]]:
         if precision and precision.mean_kl is not None:
             figures = f"mean KL {wording.figure(precision.mean_kl)}, top-1 agreement {precision.top1:.1%}"
             yield label, f"{figures}, over {precision.tokens:,} tokens"
+    yield from ((heading.lower(), fact) for heading, fact in wording.text_facts(report))
     for rewrite in report.rewrites:
         yield "rewrite", rewrite.description
     for finding in report.findings:
@@ -99,10 +103,15 @@ def show_inspection(found: dict[str, Any]) -> None:
             _row("", ", ".join(f"{name} ({flag} {tp})" for name, tp in fit["instances"].items()) or "none")
 
 
-def show_completion(completion: tuple[str, str]) -> None:
-    text, backend = completion
+def show_completion(completion: "Completion") -> None:
+    """Prints the text, and on the error stream what ran it and why it stopped."""
+    text, backend = completion.text, completion.backend
     click.echo("\t".join(map(wording.printable, text.split("\t"))))
-    click.echo(f"(run on {'the emulator' if backend == 'emulator' else backend})", err=True)
+    cause = f"the stop token {completion.stop_token[:80]!r}" if completion.stop_token else "--max-new-tokens"
+    runner = "the emulator" if backend == "emulator" else backend
+    click.echo(f"(run on {runner}; stopped at {cause}, after {completion.new_tokens} new tokens)", err=True)
+    if completion.template_unused:
+        click.echo("(this is a chat model: add --chat to send the prompt through its template)", err=True)
 
 
 def show_abilities(abilities: list[tuple[str, bool, str]]) -> None:

@@ -15,6 +15,7 @@ from llmconv.policies.model import Lazy
 from llmconv.policies.spec import Spec
 from llmconv.report import Finding, Place, Rewrite
 from llmconv.source.tensors import all_finite
+from llmconv.text.reader import TextReader
 
 STRIP = 128  # columns that are transposed at a time
 
@@ -95,6 +96,7 @@ class Plan:
     documents: dict[str, Any]  # JSON files, by path
     limits: list[str]
     load_lines: Callable[[str], str]  # from the artifact's folder
+    text: TextReader = field(default_factory=TextReader)
     dropped: Mapping[str, str] = field(default_factory=dict)  # the roles that no file needs, each with the reason
     until_device_run: Sequence[Finding] = ()  # warnings that a passing run on a device clears
     on_precision_failure: Sequence[Finding] = ()  # advice to add if check 3 or 4 fails

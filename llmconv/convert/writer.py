@@ -14,12 +14,11 @@ from llmconv import progress
 from llmconv.convert.plan import Plan, WeightFile
 from llmconv.release.manifest import FileDigest
 from llmconv.source.checkpoint import Checkpoint
+from llmconv.text.carry import carried_files
 from llmconv.threads import Pool
 
 THREADS = 4
 BYTES_IN_FLIGHT = 420 * 2**20  # of output; a larger file is written alone
-GENERATION_CONFIG = "generation_config.json"
-TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 def write(plan: Plan, checkpoint: Checkpoint, folder: Path) -> dict[str, FileDigest]:
@@ -54,10 +53,8 @@ def write(plan: Plan, checkpoint: Checkpoint, folder: Path) -> dict[str, FileDig
 
 def side_files(plan: Plan, checkpoint: Checkpoint) -> dict[str, bytes | Path]:
     """Everything but the weights, the manifest and the reports: by path, its content or the file to copy."""
-    tokens = {name: value for name in TOKEN_IDS if (value := getattr(checkpoint.config, name, None)) is not None}
-    documents = {GENERATION_CONFIG: tokens} | plan.documents
-    files: dict[str, bytes | Path] = {path: json.dumps(doc, indent=2).encode() for path, doc in documents.items()}
-    return files | {asset.relative_to(checkpoint.folder).as_posix(): asset for asset in checkpoint.assets}
+    documents = {path: json.dumps(document, indent=2).encode() for path, document in plan.documents.items()}
+    return {**documents, **carried_files(checkpoint, plan.text, plan.documents.get("config.json", {}))}
 
 
 def _write_weights(file: WeightFile, path: Path) -> FileDigest:

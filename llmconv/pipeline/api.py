@@ -7,6 +7,7 @@ import torch
 from llmconv.paths import Where
 from llmconv.pipeline.conversion import convert
 from llmconv.report import Report
+from llmconv.validate.prompts import GivenPrompts
 
 
 def to_neuron(
@@ -27,8 +28,9 @@ def to_neuron(
     instance: str | None = None,
     neuron_python: Where | None = None,
     revision: str | None = None,
+    tokenizer: Where | None = None,
     check: str = "auto",
-    prompts: Where | None = None,
+    prompts: GivenPrompts | None = None,
     thorough: bool = False,
     max_kl: float | None = None,
     repair: bool = True,
@@ -54,8 +56,9 @@ def to_deepspeed(
     tensor_parallel_size: int | None = None,
     max_model_len: int | None = None,
     revision: str | None = None,
+    tokenizer: Where | None = None,
     check: str = "auto",
-    prompts: Where | None = None,
+    prompts: GivenPrompts | None = None,
     thorough: bool = False,
     max_kl: float | None = None,
     repair: bool = True,
@@ -72,8 +75,9 @@ def check(
     source: Where | None = None,
     *,
     revision: str | None = None,
+    tokenizer: Where | None = None,
     check: str = "auto",
-    prompts: Where | None = None,
+    prompts: GivenPrompts | None = None,
     thorough: bool = False,
     max_kl: float | None = None,
     strict: bool = False,

@@ -29,7 +29,7 @@ def require_machine(source: Source, plan: Plan, check_options: CheckOptions) -> 
     if options.compiled and (reason := _compiler(options, check_options).compile_obstacle(plan.runtime_class, options)):
         raise MachineError("cannot-compile", f"--compile cannot run here. {reason}")
     if check_options.level != "none":
-        check_options.require_tokenizer(source.checkpoint.tokenizer())
+        check_options.require_text(source.checkpoint.tokenizer_files)
 
 
 def _compiler(options: Options, check_options: CheckOptions) -> RealRuntime:

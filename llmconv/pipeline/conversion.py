@@ -27,11 +27,13 @@ SPARE_BYTES = 2**20  # for the manifest, the reports and each file's header
 
 
 @machine_faults()
-def convert(target_name: str, /, model: Where, revision: str | None, **keywords: Any) -> Report:
+def convert(
+    target_name: str, /, model: Where, revision: str | None, tokenizer: Where | None = None, **keywords: Any
+) -> Report:
     """Converts for any target. `keywords` are the command's flags. Raises `ArtifactError` if the checks fail."""
     target, request = target_named(target_name), take_request(keywords)
     given = target.Options.given(keywords)
-    source = open_source(model, revision)
+    source = open_source(model, revision, tokenizer=tokenizer)
     plan = make_plan(source, choose_options(target, source, given), Repairs())
     output = request.output or Path(f"{source.checkpoint.name}-{plan.options.folder_suffix()}")
     if request.dry_run:
@@ -51,7 +53,8 @@ def convert(target_name: str, /, model: Where, revision: str | None, **keywords:
 def _build_and_publish(source: Source, plan: Plan, request: Request, staging: Staging) -> tuple[Report, Plan]:
     staging.require_replaceable()
     require_machine(source, plan, request.check_options)
-    assets = sum(asset.stat().st_size for asset in source.checkpoint.assets)
+    sides = side_files(plan, source.checkpoint).values()
+    assets = sum(side.stat().st_size if isinstance(side, Path) else len(side) for side in sides)
     staging.require_space(plan.size + assets + SPARE_BYTES)
     report, digests, plan = Builder(source, plan.options, request, staging).build()
     source.checkpoint.check_unchanged()

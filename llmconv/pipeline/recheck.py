@@ -11,10 +11,10 @@ from llmconv.paths import Where, local_path, require_utf8
 from llmconv.pipeline.recording import record_if_due
 from llmconv.pipeline.reporting import conclude
 from llmconv.pipeline.request import take_check_options
-from llmconv.policies.binding import Source, open_source
+from llmconv.policies.binding import open_source
 from llmconv.release.manifest import MANIFEST, Manifest, read_manifest
 from llmconv.release.verify import digest_findings
-from llmconv.report import Finding, Report
+from llmconv.report import Finding, Report, TokenizerOrigin
 from llmconv.targets import all_targets
 from llmconv.targets.base import Target
 from llmconv.validate.artifact import ArtifactUnderTest
@@ -26,7 +26,13 @@ from llmconv.verdict import failed, judged
 
 @machine_faults()
 def recheck(
-    artifact: Where, source: Where | None, revision: str | None, strict: bool, record: bool, **keywords: Any
+    artifact: Where,
+    source: Where | None,
+    revision: str | None,
+    strict: bool,
+    record: bool,
+    tokenizer: Where | None = None,
+    **keywords: Any,
 ) -> Report:
     """Compares a folder with its source. `keywords` are the command's other flags. A failure is the verdict."""
     folder, check_options = local_path(artifact, "validate"), take_check_options(keywords)
@@ -39,10 +45,11 @@ def recheck(
     manifest = read_manifest(folder) if (folder / MANIFEST).exists() else None
     if manifest is None:
         target = _foreign_target(folder, source is not None, record)
-        opened, findings = open_source(source or ".", revision), []
+        opened, findings = open_source(source or ".", revision, tokenizer=tokenizer), []
     else:
         options = _recorded_options(folder, manifest, given)
-        opened = _recorded_source(manifest) if source is None else open_source(source, revision)
+        model = _recorded_source(manifest) if source is None else (source, revision)
+        opened = open_source(*model, tokenizer=tokenizer or _recorded_tokenizer(manifest))
         findings = digest_findings(folder, manifest)
     try:
         if manifest is None:
@@ -74,13 +81,21 @@ def _recorded_options(folder: Path, manifest: Manifest, given: Mapping[str, Any]
     return manifest.options.checked(**{**fields, **given})
 
 
-def _recorded_source(manifest: Manifest) -> Source:
+def _recorded_source(manifest: Manifest) -> tuple[Where, str | None]:
     identity = manifest.source
     if Path(identity.location).is_absolute() and not Path(identity.location).is_dir():
         raise InputError(
             "no-source", f"The artifact was made from {identity.location}, which is not here. Give --source."
         )
-    return open_source(identity.location, identity.revision)
+    return identity.location, identity.revision
+
+
+def _recorded_tokenizer(manifest: Manifest) -> TokenizerOrigin | None:
+    origin = manifest.source.tokenizer
+    if origin and Path(origin.location).is_absolute() and not Path(origin.location).is_dir():
+        message = f"The artifact's tokenizer was taken from {origin.location}, which is not here. Give --tokenizer."
+        raise InputError("no-source", message)
+    return origin
 
 
 def _foreign_target(folder: Path, has_source: bool, recording: bool) -> Target:
@@ -98,7 +113,7 @@ def _foreign_target(folder: Path, has_source: bool, recording: bool) -> Target:
 
 def _checked(tested: ArtifactUnderTest, check_options: CheckOptions, findings: list[Finding]) -> Report:
     require_level(check_options, tested.plan.spec, tested.plan.options)
-    check_options.require_tokenizer(tested.source.checkpoint.tokenizer())
+    check_options.require_text(tested.source.checkpoint.tokenizer_files)
     checks, _ = validate(tested, check_options)
     tested.source.checkpoint.check_unchanged()
     checks.findings += findings

@@ -5,14 +5,20 @@ from collections.abc import Iterator
 from llmconv.convert.plan import Plan
 from llmconv.policies.binding import Source
 from llmconv.report import Finding, Report
+from llmconv.text.example import example
 from llmconv.verdict import judged
 
-README_FOLDER = "."  # the artifact's own README loads it from inside, wherever it has been moved
+README_FOLDER = "."  # the manifest's lines load the artifact from inside, wherever it has been moved
 
 COMPILED_NOT_RUN = Finding(
     code="compiled-not-run",
     severity="warning",
     message="No device has run the compiled graphs. On the instance, run `llmconv validate --check device --record`.",
+)
+NO_TOKENIZER = Finding(
+    code="no-tokenizer",
+    severity="info",
+    message="The source has no tokenizer, so the artifact takes only token ids. To add one, give --tokenizer.",
 )
 
 
@@ -25,6 +31,8 @@ def conclude(checks: Report | None, source: Source, plan: Plan) -> Report:
         findings += [*plan.until_device_run, *[COMPILED_NOT_RUN] * plan.options.compiled]
     if any(finding.check in ("half-arithmetic", "precision") for finding in errors):
         findings += plan.on_precision_failure
+    if not source.checkpoint.tokenizer_files.vocabularies and not source.checkpoint.tokenizer_files.obstacle:
+        findings.append(NO_TOKENIZER)
     if checks:
         findings += _tokenizer_findings(source)
     described = {
@@ -35,6 +43,7 @@ def conclude(checks: Report | None, source: Source, plan: Plan) -> Report:
         "rewrites": plan.rewrites,
         "limits": plan.limits,
         "load_lines": plan.load_lines(README_FOLDER),
+        "example": example(plan.load_lines, plan.text, source.checkpoint.tokenizer_files, plan.options.max_length),
     }
     return judged(report.model_copy(update=described))
 

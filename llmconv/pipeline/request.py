@@ -8,7 +8,7 @@ from llmconv.options import TARGET_OPTIONS
 from llmconv.paths import local_path, require_utf8
 from llmconv.targets.runtime import Machine
 from llmconv.validate.options import CheckOptions
-from llmconv.validate.prompts import read_prompts
+from llmconv.validate.prompts import given_prompts
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,7 @@ def take_machine(keywords: dict[str, Any]) -> Machine:
 def take_check_options(keywords: dict[str, Any]) -> CheckOptions:
     """Removes the options of the checks from `keywords`."""
     level, prompts, thorough = (keywords.pop(name) for name in ("check", "prompts", "thorough"))
-    prompts = [] if prompts is None else read_prompts(local_path(prompts, "--prompts"))
-    return CheckOptions(level, prompts, thorough, take_machine(keywords))
+    return CheckOptions(level, given_prompts(prompts), thorough, take_machine(keywords))
 
 
 def take_request(keywords: dict[str, Any]) -> Request:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from llmconv.options import DEFAULT_MAX_KL, Level
-from llmconv.report import Precision, Report, SourceIdentity, Verdict
+from llmconv.report import Precision, Report, SourceIdentity, TokenizerOrigin, Verdict
 
 VERDICTS: dict[Verdict, str] = {
     "pass": "The artifact computes what its source computes, on every check that ran.",
@@ -36,6 +36,7 @@ def facts(report: Report) -> Iterator[tuple[str, str]]:
         if run.agreement is not None:
             parts.append(f"distance from the emulator {figure(run.agreement)} of its limit")
         yield f"{run.level.capitalize()} run", "; ".join(filter(None, parts))
+    yield from text_facts(report)
     if source := report.source:
         revision = f" at {source.revision}" if source.revision else ""
         yield "Source", f"{model_name(source)} ({source.model_type}){revision}"
@@ -44,6 +45,18 @@ def facts(report: Report) -> Iterator[tuple[str, str]]:
         yield "Options", f"{report.options.target} {report.options.flags()}{budget}"
     if report.runtime_class:
         yield "Runtime class", report.runtime_class
+
+
+def text_facts(report: Report) -> Iterator[tuple[str, str]]:
+    """What the Text check compared, where the tokenizer came from, and the worst of the user's prompts."""
+    if (text := report.text) and text.vocabulary:
+        compared = f"{text.vocabulary:,} tokens, {text.texts} texts and {text.conversations} conversations"
+        yield "Text", f"{compared} compared under transformers {' and '.join(text.transformers)}"
+    if origin := report.source and report.source.tokenizer:
+        yield "Tokenizer", f"from {model_name(origin)}" + (f" at {origin.revision}" if origin.revision else "")
+    if results := report.prompts and report.prompts.results:
+        worst = ", ".join(f"prompt {result.number} has {figure(result.mean_kl)}" for result in results[:3])
+        yield "Prompts", f"{len(results)} checked; by mean KL, worst first, {worst}"
 
 
 def _precision(precision: Precision) -> str:
@@ -58,7 +71,7 @@ def hardware(report: Report) -> str:
     return "Verified on hardware." if report.verdict in ("pass", "warn") else ""
 
 
-def model_name(source: SourceIdentity) -> str:
+def model_name(source: SourceIdentity | TokenizerOrigin) -> str:
     """A Hub id whole, and a folder by its last part."""
     return source.location.rpartition("/")[2] if source.location.startswith("/") else source.location
 

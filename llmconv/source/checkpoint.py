@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,13 +14,15 @@ from llmconv.dtypes import long_name
 from llmconv.errors import InputError, LlmconvError
 from llmconv.report import Finding, SourceIdentity
 from llmconv.source import refusals
-from llmconv.source.assets import asset_names, collect_assets
+from llmconv.source.assets import collect_assets, is_licence
+from llmconv.source.card import CARD, source_licence
 from llmconv.source.config import check_model_kind, config_findings, parse_config, parse_json, read_limited
 from llmconv.source.files import Stamp, quote, reading, reading_unchanged
+from llmconv.source.generation import GENERATION_CONFIG, Generation, read_generation
 from llmconv.source.location import Location, locate
 from llmconv.source.shards import inner_name, read_index, read_sharded
 from llmconv.source.tensors import StoredTensor, all_finite, open_weights
-from llmconv.source.tokenizer import load_tokenizer, obstacle
+from llmconv.source.tokenizer import GivenTokenizer, TokenizerFiles, source_tokenizer, tokenizer_from
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
@@ -51,8 +52,9 @@ class Checkpoint:
     identity: SourceIdentity
     findings: list[Finding]
     assets: list[Path]  # each under `folder`
+    tokenizer_files: TokenizerFiles
+    generation: Generation
     _stamps: dict[Path, Stamp]
-    _tokenizer_usable: bool
     _finite: set[str] = field(default_factory=set)
 
     def read(self, key: str) -> Tensor:
@@ -76,11 +78,7 @@ class Checkpoint:
                 pass
 
     def tokenizer(self) -> "PreTrainedTokenizerBase | None":
-        return self._tokenizer
-
-    @cached_property
-    def _tokenizer(self) -> "PreTrainedTokenizerBase | None":
-        return load_tokenizer(self.folder, self.config) if self._tokenizer_usable else None
+        return self.tokenizer_files.tokenizer
 
 
 def open_checkpoint(
@@ -89,6 +87,7 @@ def open_checkpoint(
     *,
     supported: Collection[str],
     vet: "Callable[[PreTrainedConfig], object] | None" = None,
+    tokenizer: GivenTokenizer | None = None,
 ) -> Checkpoint:
     """Opens a model of a `supported` type. `vet` may refuse its config before any weights are fetched."""
     location = locate(model, revision)
@@ -103,8 +102,9 @@ def open_checkpoint(
         vet(config)
 
     weights_name, findings = _choose_weights(location, raw)
-    extras = asset_names(location.names)
-    location.fetch([weights_name, *extras])
+    tokenizer_files = source_tokenizer(location, raw) if tokenizer is None else tokenizer_from(tokenizer, raw)
+    extras = sorted(name for name in location.names if is_licence(name) or name == GENERATION_CONFIG)
+    location.fetch([weights_name, *extras, *location.names & {CARD}])
     weights_path = location.folder / weights_name
     stamps[weights_path] = _stamp(weights_path)
     if weights_name.endswith(".index.json"):
@@ -116,10 +116,12 @@ def open_checkpoint(
     weight_stamps = {tensor.path: tensor.stamp for tensor in tensors.values()}
 
     assets, skipped = collect_assets(location.folder, extras)
-    findings += skipped + config_findings(raw, config_path)
-    if problem := obstacle(location.folder):
-        message = f"The tokenizer was not loaded, so the checks use random tokens. {problem}"
-        findings.append(Finding(code="tokenizer-not-loaded", severity="warning", message=message))
+    assets |= tokenizer_files.paths if tokenizer is None else {}
+    generation = read_generation(location.folder, assets.get(GENERATION_CONFIG), raw, config)
+    licence, unreadable = source_licence(location.folder)
+    findings += (
+        skipped + config_findings(raw, config_path) + tokenizer_files.findings + generation.findings + unreadable
+    )
     if location.unlisted:
         message = f"The Hub did not list {location.label}, so its cached files were used, at commit {location.commit}."
         findings.append(Finding(code="hub-offline", severity="info", message=message))
@@ -130,6 +132,8 @@ def open_checkpoint(
         model_type=raw["model_type"],
         config_sha256=hashlib.sha256(config_bytes).hexdigest(),
         files={path.relative_to(location.folder).as_posix(): s.size for path, s in sorted(weight_stamps.items())},
+        tokenizer=tokenizer_files.origin,
+        licence=licence,
     )
     return Checkpoint(
         name=_short_name(location),
@@ -139,9 +143,10 @@ def open_checkpoint(
         tensors=tensors,
         identity=identity,
         findings=findings,
-        assets=assets,
+        assets=[assets[name] for name in sorted(assets)],
+        tokenizer_files=tokenizer_files,
+        generation=generation,
         _stamps=weight_stamps | stamps,
-        _tokenizer_usable=problem is None,
     )
 
 

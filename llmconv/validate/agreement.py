@@ -102,7 +102,8 @@ def check_agreement(
 
 def _compare(comparison: LayerwiseComparison, runs: list[Run], observed: Observed) -> tuple[list[_Row], Divergence]:
     rows, divergence, device = [], Divergence(), comparison.emulator.device
-    results = zip(comparison.states, runs, observed.logits, observed.repeated or observed.logits, strict=True)
+    states = [state for state in comparison.states if not state.probe.emulator_only]
+    results = zip(states, runs, observed.logits, observed.repeated or observed.logits, strict=True)
     with comparison.heads() as (source_head, emulated_head):
         for state, run, logits, repeated in results:
             probe, wanted = state.probe, torch.tensor(run.positions, device=device)

@@ -41,7 +41,7 @@ def key_means(tested: ArtifactUnderTest) -> list[list[float]]:
     """Each layer's mean key on the source's own hidden states. Always on the CPU, so that a GPU changes no bit."""
     checkpoint, options, cpu = tested.source.checkpoint, tested.plan.options, torch.device("cpu")
     emulator, reference = open_emulator(tested.folder, options), open_reference(checkpoint, cpu)
-    probe = calibration_probe(Texts(checkpoint.tokenizer(), emulator.spec.vocab), options.max_length)
+    probe = calibration_probe(Texts(checkpoint.tokenizer_files, emulator.spec.vocab), options.max_length)
     with reference.embedding() as embed:
         hidden = embed(probe.ids, probe.positions)
     means = []

@@ -47,6 +47,9 @@ class Divergence:
         same = found.argmax(-1) == source.argmax(-1)
         self._parts.append(torch.stack([kl_divergence(found, source), same, positions]).cpu())
 
+    def extend(self, other: "Divergence") -> None:
+        self._parts += other._parts
+
     def precision(self) -> Precision:
         if not self._parts:
             return Precision(mean_kl=None, top1=None, tokens=0)

@@ -303,6 +303,7 @@ class LayerwiseComparison:
             for state in (state for state in self.states if state.end_to_end):
                 probe = state.probe
                 errors, noise = (torch.zeros_like(probe.mask, dtype=torch.float32) for _ in range(2))
+                own = Divergence()
                 for tokens in probe.mask.nonzero().split(chunk):
                     where = tuple(tokens.T)
                     hidden, positions = state.source[where], probe.positions[where]
@@ -310,7 +311,7 @@ class LayerwiseComparison:
                     offsets.append(source.mean(-1).abs() / centred(source).square().mean(-1).sqrt())
                     if state.artifact is not None:
                         logits = emulated_head(state.artifact[where])
-                        precision.include(logits, source, positions)
+                        own.include(logits, source, positions)
                         if not logits.isfinite().all():
                             self.measures.first_non_finite = self.measures.first_non_finite or place
                     if state.approximated is not None:
@@ -325,8 +326,11 @@ class LayerwiseComparison:
                             source_head(jittered(hidden), self.rounding, self.substitution), wanted
                         )
                 head.include(probe, errors, noise)
+                precision.extend(own)
+                if probe.prompt_number and state.artifact is not None:
+                    self.measures.prompts[probe.prompt_number] = own.precision()
             self.measures.head = head
-            self.measures.logit_offset = float(torch.cat(offsets).median())
+            self.measures.logit_offset = float(torch.cat(offsets).nanmedian())  # a zero embedding can give 0 / 0
             self.measures.precision = None if self.measures.unloadable else precision.precision()
             self.measures.approximation = approximation.precision() if self.substitution else None
 

@@ -29,6 +29,7 @@ class Measures:
     unloadable: list[tuple[Place, ArtifactError]] = field(default_factory=list)
     first_non_finite: Place | None = None  # end to end at the real dtype
     precision: Precision | None = None
+    prompts: dict[int, Precision] = field(default_factory=dict)  # on each of the user's, by number
     approximation: Precision | None = None  # the source with the allowed substitutions, against itself without
     logit_offset: float = 0.0  # the size of the part that all of a token's logits share, over that of the rest
 

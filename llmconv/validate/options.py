@@ -3,7 +3,11 @@
 from dataclasses import dataclass, field
 
 from llmconv.errors import InputError
+from llmconv.source.tokenizer import TokenizerFiles
 from llmconv.targets.runtime import Machine
+from llmconv.text.chat import render
+from llmconv.text.samples import CONVERSATIONS
+from llmconv.validate.prompts import Prompts
 
 CHECKS = ("auto", "emulator", "graph", "device", "none")
 
@@ -13,7 +17,7 @@ class CheckOptions:
     """Which checks to run, on which of the user's texts, and where. `level` is one of CHECKS."""
 
     level: str = "auto"
-    prompts: list[str] = field(default_factory=list)
+    prompts: Prompts = field(default_factory=Prompts)
     thorough: bool = False
     machine: Machine = field(default_factory=Machine)
 
@@ -23,7 +27,8 @@ class CheckOptions:
         if self.level == "none" and (self.prompts or self.thorough):
             raise InputError("bad-option", "--prompts and --thorough do nothing with --check none. Leave one out.")
 
-    def require_tokenizer(self, tokenizer: object) -> None:
-        """Refuses prompts that the source could not encode."""
-        if self.prompts and tokenizer is None:
-            raise InputError("no-tokenizer", "--prompts needs the model's tokenizer. Put its files beside the weights.")
+    def require_text(self, files: TokenizerFiles) -> None:
+        """Refuses a tokenizer or a template that cannot be used, and prompts that they could not encode."""
+        if files.tokenizer is not None:
+            render(files, list(CONVERSATIONS.values()))
+        self.prompts.ids(files)

@@ -14,15 +14,19 @@ from llmconv.reference.proof import open_reference
 from llmconv.report import Finding, Place, Report
 from llmconv.targets.planning import open_emulator
 from llmconv.targets.runtime import RealRuntime, Run
+from llmconv.text.check import TextCheck
 from llmconv.validate.agreement import check_agreement, run_of
 from llmconv.validate.artifact import ArtifactUnderTest
+from llmconv.validate.evaluation import judge_prompts, prompt_results
 from llmconv.validate.judgement import finding, judge, layer_figures
 from llmconv.validate.layerwise import LayerwiseComparison
 from llmconv.validate.levels import check_device, choose_level, real_runtime
 from llmconv.validate.measures import Measures
 from llmconv.validate.options import CheckOptions
 from llmconv.validate.probes import Texts, build_probes
+from llmconv.validate.service import service_tokens
 from llmconv.validate.settings import allowed_substitution, check_settings
+from llmconv.validate.side_files import check_config, check_side_files
 from llmconv.validate.structure import check_tensors
 
 BLUNT_THRESHOLD = 0.05  # a logic limit above this tells little, and the report says so
@@ -44,32 +48,36 @@ def validate(tested: ArtifactUnderTest, check_options: CheckOptions) -> tuple[Re
 def _check(tested: ArtifactUnderTest, check_options: CheckOptions, report: Report) -> Measures | None:
     plan, device = tested.plan, check_device()
     options, wanted = plan.options, plan.spec
-    emulator = open_emulator(tested.folder, options, device)
+    emulator, checkpoint = open_emulator(tested.folder, options, device), tested.source.checkpoint
     report.findings += check_settings(wanted, emulator, tested.foreign)
+    if not report.findings and not tested.foreign:
+        report.findings += check_config(plan, tested.folder)
     findings, right = check_tensors(tested, emulator.files)
-    report.findings += findings
+    report.findings += [*findings, *check_side_files(plan, checkpoint, emulator.files, tested.foreign)]
+    _check_text(tested, check_options, report)
     if any(getattr(wanted, size) != getattr(emulator.spec, size) for size in SIZES) or _short_table(emulator):
         report.not_checked.append("No probe was run: the artifact's sizes are not the source's.")
         report.findings.append(finding("sizes-differ", "error", "structure", report.not_checked[-1]))
         return None
 
-    tokenizer = tested.source.checkpoint.tokenizer()
-    texts, traits, prompts = Texts(tokenizer, wanted.vocab), emulator.traits, check_options.prompts
+    texts, traits = Texts(checkpoint.tokenizer_files, wanted.vocab), emulator.traits
+    embedding = tested.source.model.non_layer["embed.weight"]
+    service = service_tokens(checkpoint, embedding.load(embedding.dtype), check_options.prompts)
     boundaries = [*traits.boundaries, *filter(None, set(wanted.windows))]
     runtime = real_runtime(options, check_options.machine)
-    probes = build_probes(texts, options.max_length, traits, prompts, real=True)
-    runs = [run_of(probe, traits, boundaries) for probe in probes]
+    probes = build_probes(texts, options.max_length, traits, service, real=True)
+    runs = [run_of(probe, traits, boundaries) for probe in probes if not probe.emulator_only]
     level, passed_over = choose_level(check_options.level, runtime, emulator.spec, options, runs)
     if check_options.thorough:
         probes = [replace(probe, every_layer=True) for probe in probes]
     elif level == "emulator":
-        probes = build_probes(texts, options.max_length, traits, prompts, real=False)
+        probes = build_probes(texts, options.max_length, traits, service, real=False)
 
     rounding = tested.rounding or traits.rounding
     overrides = tested.unrounded(right, rounding)
     substitution = allowed_substitution(wanted, emulator)
     comparison = LayerwiseComparison(
-        open_reference(tested.source.checkpoint, device),
+        open_reference(checkpoint, device),
         emulator,
         type(emulator)(emulator.files.overridden(overrides), device),
         {output.place.layer for output in plan.outputs() if output.name in overrides},
@@ -90,6 +98,8 @@ def _check(tested: ArtifactUnderTest, check_options: CheckOptions, report: Repor
     report.stages = [stage.figures() for stage in measures.stages()]
     report.layers = layer_figures(measures, emulator)
     report.precision = measures.precision
+    report.prompts = prompt_results(check_options.prompts, measures.prompts)
+    report.findings += judge_prompts(report.prompts, options)
 
     report.thorough = max(probe.ids.shape[1] for probe in probes if probe.every_layer) >= options.max_length
     if runtime and level != "emulator" and all(f.severity != "error" for f in report.findings):
@@ -101,8 +111,27 @@ def _check(tested: ArtifactUnderTest, check_options: CheckOptions, report: Repor
             report.evidence.remove(level)
             message = f"The {level} check was passed over. {error}"
             report.findings.append(Finding(code=f"{level}-cannot-start", severity="info", message=message))
-    report.not_checked += _not_checked(comparison, report.evidence, tokenizer is not None)
+    report.not_checked += _not_checked(comparison, report.evidence, checkpoint.tokenizer() is not None)
+    if service.left_out:
+        report.not_checked.append(f"{service.left_out:,} reserved special tokens: to check one, put it in --prompts.")
     return measures
+
+
+def _check_text(tested: ArtifactUnderTest, check_options: CheckOptions, report: Report) -> None:
+    options, prompts = tested.plan.options, check_options.prompts
+    check = TextCheck(
+        tested.source.checkpoint,
+        tested.folder,
+        tested.plan.text,
+        check_options.machine.python(options.target) if options.environment else None,
+        tested.foreign,
+        prompts.texts,
+        prompts.conversations,
+    )
+    with progress.step("Comparing the tokenizer"):
+        report.text = check.run()
+    report.findings += check.findings
+    report.not_checked += check.not_checked
 
 
 def _run_for_real(
@@ -157,7 +186,7 @@ def _not_checked(comparison: LayerwiseComparison, evidence: list[Level], has_tex
         yield "Left padding, which this artifact's limits rule out."
     if not has_text:
         yield "Real text: the source has no tokenizer, so the probes were seeded random ids."
-    if any(p.name.startswith("prompt ") and p.ids.shape[1] == options.max_length for p in probes):
+    if any(p.prompt_number and p.ids.shape[1] == options.max_length for p in probes):
         yield f"Anything in your prompts past {options.max_length} tokens."
     if blunt := [stage for stage in comparison.measures.stages() if stage.threshold > BLUNT_THRESHOLD]:
         yield f"Small logic faults in {blunt[0].place}, where the source's own f32 noise is large."

@@ -201,7 +201,7 @@ def test_a_tokenizer_larger_than_the_embedding_warns(run, source):
 )
 def test_a_prompts_file_as_people_save_it(name, content, tmp_path):
     (tmp_path / name).write_bytes(content)
-    assert read_prompts(tmp_path / name) == ["café one", "two"]
+    assert read_prompts(tmp_path / name).texts == ["café one", "two"]
 
 
 @pytest.mark.parametrize(

@@ -200,7 +200,7 @@ def test_a_wrong_source_is_not_recorded_against_an_artifact(tiny_source, convert
 def test_auto_says_which_level_it_passed_over(behaviour, code, runtime, tiny_source, convert):
     runtime(**behaviour)
     report = convert(tiny_source("gpt2"), "deepspeed", length=32, check="auto")
-    assert (report.verdict, report.evidence, codes(report)) == ("pass", ["emulator"], {code})
+    assert (report.verdict, report.evidence, codes(report)) == ("pass", ["emulator"], {code, "no-tokenizer"})
 
 
 def test_auto_takes_the_strongest_level_and_a_named_one_never_steps_down(runtime, tiny_source, convert):
@@ -263,7 +263,7 @@ def test_auto_passes_over_kernels_that_do_not_build_but_never_over_a_crash(code,
         convert(tiny_source("gpt2"), "deepspeed", length=32, check="device" if code == "kernel-build" else "auto")
     if code == "kernel-build":
         report = convert(tiny_source("gpt2"), "deepspeed", length=32, check="auto")
-        assert (report.evidence, codes(report)) == (["emulator"], {"device-cannot-start"})
+        assert (report.evidence, codes(report)) == (["emulator"], {"device-cannot-start", "no-tokenizer"})
 
 
 def mixtral_with_router(folder, factor):

@@ -55,6 +55,7 @@ def plan_deepspeed(source: Source, options: Options, repairs: Repairs) -> Plan:
     findings = list(_forced_casts(source.model, options))
     if reason := bounds.obstacle(model.spec, options):  # at run time the loader says the same
         findings.append(Finding(code="emulator-only", severity="warning", message=reason))
+    text = loading.text_reader(source.model_type, model.spec, options, stock, source.checkpoint.tokenizer_files)
     return Plan(
         options=options,
         spec=model.spec,
@@ -63,7 +64,8 @@ def plan_deepspeed(source: Source, options: Options, repairs: Repairs) -> Plan:
         findings=findings,
         weights=files,
         documents=documents,
-        limits=loading.limits(source.model_type, model.spec, options, stock),
+        limits=loading.limits(source.model_type, model.spec, options, stock) + loading.text_limits(text),
+        text=text,
         load_lines=lambda folder: loading.load_lines(folder, source.model_type, model.spec, options, stock),
     )
 

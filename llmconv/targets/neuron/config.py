@@ -6,14 +6,15 @@ transformers ignores, such as `rotary_percentage`, and ignores `rope_parameters`
 
 from typing import Any
 
-from llmconv.convert.writer import TOKEN_IDS
 from llmconv.dtypes import TORCH_DTYPES, long_name
 from llmconv.policies.spec import Spec
 from llmconv.targets.neuron.classes import NeuronClass
 from llmconv.targets.neuron.options import NeuronOptions
 
 
-def neuron_config(model_class: NeuronClass, spec: Spec, options: NeuronOptions, source_config: Any) -> dict[str, Any]:
+def neuron_config(
+    model_class: NeuronClass, spec: Spec, options: NeuronOptions, token_ids: dict[str, Any]
+) -> dict[str, Any]:
     """The content of config.json for this class."""
     return {
         "architectures": [model_class.architecture],
@@ -21,7 +22,7 @@ def neuron_config(model_class: NeuronClass, spec: Spec, options: NeuronOptions, 
         "torch_dtype": long_name(TORCH_DTYPES[options.dtype]),
         "vocab_size": spec.vocab,
         "tie_word_embeddings": spec.tied,
-        **{name: getattr(source_config, name, None) for name in TOKEN_IDS},
+        **token_ids,
         **_shape(model_class.model_type, spec),
     }
 

@@ -23,6 +23,7 @@ from llmconv.targets.neuron.files import SAFETENSORS_INDEX, SPLIT, SPLIT_MAP
 from llmconv.targets.neuron.limits import DEGREES, choose_class, in_class_layout
 from llmconv.targets.neuron.loading import recipe_for
 from llmconv.targets.neuron.options import NeuronOptions
+from llmconv.text.carry import narrowed
 
 
 def plan_neuron(source: Source, options: NeuronOptions, repairs: Repairs) -> Plan:
@@ -36,10 +37,13 @@ def plan_neuron(source: Source, options: NeuronOptions, repairs: Repairs) -> Pla
         partial(repaired, repairs=repairs),
     )
     plan = plan_as_it_is(model, model_class.model_type, model_class, options)
-    config = neuron_config(model_class, model.spec, options, source.checkpoint.config)
+    config = neuron_config(model_class, model.spec, options, source.checkpoint.generation.token_ids)
+    text = narrowed(plan.text, source.checkpoint.tokenizer_files)
     return replace(
         plan,
         rewrites=applied,
+        text=text,
+        limits=replace(recipe_for(model_class, model.spec, options), transformers=text.oldest).limits(),
         documents={CONFIG: config} | plan.documents | repairs.documents(),
         on_precision_failure=[NEOX_SCORES] * (GPTJ_AS_NEOX in applied),
     )
@@ -76,6 +80,7 @@ def plan_as_it_is(model: Model, model_type: str, model_class: NeuronClass, optio
         documents=documents,
         limits=recipe.limits(),
         load_lines=recipe.lines,
+        text=recipe.text_reader(),
     )
 
 

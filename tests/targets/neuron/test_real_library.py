@@ -208,7 +208,7 @@ def test_generate_on_a_device_gives_the_sources_text(tmp_path, fake_device, fami
     convert(tmp_path, family, compile=True, check="none", n_positions=40)
     expected = tiny.build(family).generate(torch.tensor([[5, 9, 30]]), max_new_tokens=8, do_sample=False)[0]
     found = complete(tmp_path / "artifact", "w5 w9 w30", 8, "auto")
-    assert found == (" ".join(f"w{token}" for token in expected), "neuron")
+    assert (found.text, found.backend) == (" ".join(f"w{token}" for token in expected), "neuron")
 
 
 def test_the_interpreter_is_never_recorded_as_a_device(tmp_path, fake_sdk, chips):
