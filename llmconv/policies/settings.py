@@ -147,6 +147,7 @@ def _rotary(config: Any, head_dim: int, partial: bool) -> Rotary:
 
     try:
         frequencies, gain = ROPE_INIT_FUNCTIONS[kind](config)
+        ROPE_INIT_FUNCTIONS[kind](config, seq_len=2**31)  # transformers also prepares longrope's far frequencies
     except (KeyError, TypeError, ValueError, ArithmeticError, RuntimeError) as error:
         raise contradiction(f"its {kind} rope settings are incomplete ({error!r})") from error
     if len(frequencies) != len(plain.frequencies) or not frequencies.isfinite().all():

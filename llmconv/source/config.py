@@ -33,9 +33,11 @@ _LIMITS = {
     )
     for name in names.split()
 }
-_UNDECLARED = ("head_dim", "n_embed", "num_labels")  # transformers reads these even where a class does not list them
+# transformers reads these even where a class does not list them.
+_UNDECLARED = ("head_dim", "n_embed", "num_labels", "num_key_value_heads")
 _EPSILONS = ("layer_norm_epsilon", "layer_norm_eps", "rms_norm_eps", "norm_epsilon")
 _DROPOUT = re.compile("dropout$|pdrop$|^layerdrop$")
+_INITIAL_SPREADS = ("initializer_range", "init_std")
 _ROPE_RANGES = {
     "rope_theta": (1, 1e20),
     "partial_rotary_factor": (0, 1),
@@ -249,6 +251,7 @@ def _check_constants(config: "PreTrainedConfig", path: Path) -> None:
         for name, value in declared.items()
         if name in _EPSILONS or (_DROPOUT.search(name) and value is not None)
     ]
+    ranges += [(name, declared[name], 0, 1e9) for name in _INITIAL_SPREADS if declared.get(name) is not None]
     rope = declared.get("rope_parameters") or {}
     if not isinstance(rope, dict) or not isinstance(rope.get("rope_type", ""), str):
         raise _bad(path, f"the rope settings are {quote(rope)}, not an object that names a rope_type")

@@ -1,5 +1,7 @@
 """Switches off one of the loader's corrections, inside a rank, so that a test can see the kernels' own fault."""
 
+import torch
+
 from llmconv.targets.deepspeed import bounds, layers, runtime
 from llmconv.targets.deepspeed.engine import KernelEngine
 
@@ -70,6 +72,18 @@ def copied_context():
 
 def projection_apart():
     bounds.norm_is_overwritten = lambda spec, degree: False
+
+
+def alibi_by_distance():
+    def before(alibi, softmax, scale):
+        def by_position(attn_scores, **arguments):
+            offsets = alibi._slopes * torch.arange(attn_scores.shape[-1], device=attn_scores.device)
+            offsets = offsets.to(attn_scores.dtype).repeat(len(attn_scores), 1, 1)
+            return softmax(attn_scores=attn_scores, **arguments | {"alibi": offsets})
+
+        return by_position
+
+    layers.Alibi.before = before
 
 
 def observe_without(guard, *arguments):

@@ -1,9 +1,12 @@
 """DeepSpeed's own layer classes and checkpoint loader on a CPU, with stand-ins for its compiled kernels."""
 
+import contextlib
 import importlib
 import os
+import re
 import shutil
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -12,12 +15,12 @@ import pytest
 import torch
 import transformers
 
-from llmconv.errors import InputError
+from llmconv.errors import InputError, MachineError
 from llmconv.release.manifest import read_manifest
 from llmconv.serving.model import LoadedModel
 from llmconv.targets.deepspeed.engine import KernelEngine
 from llmconv.targets.deepspeed.files import DeepSpeedFiles
-from llmconv.targets.deepspeed.group import join
+from llmconv.targets.deepspeed.group import LOCAL_SIZES, agreed_backend, join, on_one_machine
 from llmconv.targets.deepspeed.ranks import run_ranks
 from llmconv.targets.deepspeed.runtime import teacher_forced
 from tests import tiny
@@ -32,6 +35,8 @@ CASES = {family: (family, {}) for family in tiny.DEEPSPEED_FAMILIES} | {
     "bloom-six-heads": ("bloom", {"hidden_size": 48, "num_attention_heads": 6}),
     "llama-biased": ("llama", {"attention_bias": True, "num_attention_heads": 4, "num_key_value_heads": 1}),
     "llama3-rope": ("llama", {"rope_parameters": models.LLAMA3}),
+    "olmo-clipped": ("olmo", {"clip_qkv": 1.5}),
+    "phi-head-norms": ("phi", {"qk_layernorm": True}),
     "yarn-rope": ("qwen2", {"rope_parameters": models.YARN}),
 }
 STOCK_LOADABLE = ("gptj", "gpt_neo", "opt", "llama")  # on transformers 5 it fails on the others before it reads a file
@@ -57,6 +62,39 @@ def stock_layers(artifact):
         checkpoint=str(artifact / "ds_inference_config.json"),
     )
     return engine.module
+
+
+def short_of_memory(*_, **__):
+    raise torch.OutOfMemoryError
+
+
+def failures_on_rank_1(artifact, group):
+    """What this rank is told when only rank 1 fails, at each kind of place, and its logits after all that."""
+    engine, told = engine_for(artifact, group), {}
+    first, last = engine._layers
+    places = {
+        "loading": (DeepSpeedFiles, "layer", short_of_memory),
+        "workspace": (engine, "_make_room", lambda needed: False),
+        "before any sum": (engine, "_embed", short_of_memory),
+        "between a layer's sums": (first.mlp, "mlp_gemm_func", short_of_memory),
+        "last layer": (last.attention, "qkv_func", short_of_memory),
+        "head": (engine, "_head", short_of_memory),
+        "decoding": (first.mlp, "mlp_gemm_func", short_of_memory),
+        "a bug": (last.attention, "qkv_func", lambda **_: 1 / 0),
+    }
+    ids, mask = models.batch(12, (0, 3))
+    for place, patch in places.items():
+        engine.start()
+        cached = 9 if place == "decoding" else 0
+        if cached:
+            engine.step(ids[:, :cached], mask[:, :cached])
+        with mock.patch.object(*patch) if group.rank == 1 else contextlib.nullcontext():
+            try:
+                engine_for(artifact, group) if place == "loading" else engine.step(ids[:, cached:], mask)
+            except Exception as error:
+                told[place] = type(error), str(error)
+    engine.start()
+    return told, engine.step(ids, mask)
 
 
 def on_two_ranks(rendezvous, artifacts):
@@ -89,6 +127,7 @@ def on_two_ranks(rendezvous, artifacts):
         sampled, model.generate(models.batch(4)[0], do_sample=True, stopping_criteria=stop).tolist()
     )
 
+    failures = failures_on_rank_1(artifacts["llama"], group)
     stock = {}
     for family in STOCK_LOADABLE:
         loaded, files = stock_layers(artifacts[family]), DeepSpeedFiles(artifacts[family], engines[family].options)
@@ -100,7 +139,8 @@ def on_two_ranks(rendezvous, artifacts):
         if family == "gpt_neo":
             stock["logits"] = loaded(ids, use_cache=False).logits
         stock[family] = loaded.get_input_embeddings().weight.data, loaded.get_output_embeddings().weight.data
-    return {"logits": logits, "appended": appended, "sampled": sampled, "backend": group.backend, "stock": stock}
+    found = {"logits": logits, "appended": appended, "sampled": sampled, "backend": group.backend, "stock": stock}
+    return found | {"failures": failures}
 
 
 @pytest.fixture(scope="module")
@@ -131,6 +171,48 @@ def test_several_tokens_can_follow_a_prompt_on_ranks_that_have_only_their_own_fi
 
 def test_ranks_that_share_a_gpu_use_gloo(results):
     assert results["backend"] == "gloo"
+
+
+@pytest.mark.parametrize(("gpus", "backend"), [(["a", "b", "c"], "nccl"), (["a", "b", "b"], "gloo")])
+def test_all_ranks_choose_one_backend_from_their_gpus(gpus, backend):
+    store = torch.distributed.HashStore()
+    with ThreadPoolExecutor(3) as pool:
+        assert set(pool.map(lambda rank: agreed_backend(store, rank, 3, gpus[rank]), range(3))) == {backend}
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({"MASTER_ADDR": "node-0"}, False),
+        ({}, False),
+        ({"MASTER_ADDR": "127.0.0.1"}, True),
+        ({"MASTER_ADDR": "node-0", "LOCAL_WORLD_SIZE": "4"}, True),
+        ({"MASTER_ADDR": "node-0", "LOCAL_SIZE": "4"}, True),
+        ({"MASTER_ADDR": "localhost", "OMPI_COMM_WORLD_LOCAL_SIZE": "2"}, False),
+    ],
+)
+def test_loopback_is_chosen_only_where_the_launcher_shows_one_machine(variables, expected, monkeypatch):
+    for name in (*LOCAL_SIZES, "MASTER_ADDR"):
+        monkeypatch.setenv(name, variables[name]) if name in variables else monkeypatch.delenv(name, raising=False)
+    assert on_one_machine(4) == expected
+
+
+def test_a_launch_that_does_not_say_how_to_meet_is_refused(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.delenv("RANK", raising=False)
+    monkeypatch.delenv("LOCAL_RANK", raising=False)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    with pytest.raises(InputError, match="Set RANK, MASTER_ADDR"):
+        join(2)
+
+
+def test_one_ranks_failure_reaches_the_other_and_the_model_lives_on(artifacts, results):
+    told, logits = results["failures"]
+    kind, words = told.pop("a bug")
+    assert kind is MachineError and "Rank 1 raised ZeroDivisionError" in words
+    assert len(told) == 7
+    assert all(kind is MachineError and re.match("On rank 1: .*memory", words) for kind, words in told.values()), told
+    assert models.worst_error(logits, models.source_of(artifacts["llama"]), *models.batch(12, (0, 3))) < 1e-4
 
 
 def test_every_rank_follows_the_first_ones_tokens_and_stop(results):

@@ -16,7 +16,7 @@ from llmconv.errors import ArtifactError, InputError, MachineError
 from llmconv.pipeline.completion import complete
 from llmconv.release.manifest import read_manifest
 from llmconv.targets.deepspeed import installation, loading, runtime
-from tests import tiny
+from tests import releases, tiny
 from tests.targets.deepspeed import guards, models
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(bool(installation.obstacle()), reason=str(installation.obstacle()))]
@@ -24,11 +24,18 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(bool(installation.obstacle()),
 WIDE = {"hidden_size": 256}  # past the width at which the norms change their schedule
 LONG = {"max_position_embeddings": 1024}
 HEAD_96 = {"hidden_size": 6144, "num_attention_heads": 64, "rotary_pct": 0.25, "intermediate_size": 512, **LONG}
+THIN_FALCON = {"ffn_hidden_size": 512, "num_hidden_layers": 1, **LONG}
+
+
+def widths(hidden, heads, kv_heads, head_dim):
+    sizes = {"hidden_size": hidden, "num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": head_dim}
+    return sizes | {"intermediate_size": 512, "num_hidden_layers": 1, "max_position_embeddings": 2048}
+
 
 # Each is a family, a degree, a dtype and the source's settings.
 CASES = {
     **{
-        f"{family}-mp{mp}-{dtype}": (family, mp, dtype, WIDE)
+        f"{family}-mp{mp}-{dtype}": (family, mp, dtype, WIDE | LONG)
         for family in tiny.DEEPSPEED_FAMILIES
         for mp in ((8, 2, 1) if family in ("opt", "gpt_neox") else (2, 1))
         for dtype in ("f16", "bf16")
@@ -50,6 +57,14 @@ CASES = {
     "opt-post-norm": ("opt", 2, "f16", {"do_layer_norm_before": False, "word_embed_proj_dim": 32}),
     "neox-sequential": ("gpt_neox", 2, "f16", {"use_parallel_residual": False, "attention_bias": False, **WIDE}),
     "neox-20b-width-mp8": ("gpt_neox", 8, "f16", HEAD_96 | {"num_hidden_layers": 1}),
+    # At these releases' real widths, a projection writes where it reads.
+    "qwen3-0.6b-width": ("qwen3", 1, "f16", widths(1024, 16, 8, 128)),
+    "gemma-7b-width": ("gemma", 1, "bf16", widths(3072, 16, 16, 256)),
+    "mistral-nemo-width-mp4": ("mistral", 4, "f16", widths(5120, 32, 8, 128)),
+    "falcon-7b-width": ("falcon", 1, "f16", {"hidden_size": 4544, "num_attention_heads": 71, **THIN_FALCON}),
+    "olmo-clipped": ("olmo", 2, "f16", {"clip_qkv": 1.5, "attention_bias": True, **WIDE}),
+    "phi-head-norms": ("phi", 2, "f16", {"qk_layernorm": True, **WIDE}),
+    "mpt-clipped": ("mpt", 2, "f16", {"attn_config": {"clip_qkv": 1.5}, "hidden_size": 192, "num_attention_heads": 6}),
 }
 
 # Each guard, on a case that passes with it.
@@ -65,6 +80,8 @@ GUARDS = [
     (guards.rotary_outside, "neox-head-96"),
     (guards.rotary_outside, "llama3-scaling"),
     (guards.copied_context, "neox-20b-width-mp8"),
+    (guards.projection_apart, "gemma-7b-width"),
+    (guards.alibi_by_distance, "mpt-mp1-bf16"),
 ]
 
 
@@ -84,7 +101,16 @@ def assert_passed(report, record_property):
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_device_check_passes(tmp_path, case, record_property):
-    assert_passed(checked_on_device(tmp_path, case), record_property)
+    report = checked_on_device(tmp_path, case)
+    assert_passed(report, record_property)
+    assert report.options.max_length >= CASES[case][3].get("max_position_embeddings", 0)
+
+
+@pytest.mark.parametrize("name", [n for n, c in releases.CONFIGS.items() if c["model_type"] not in tiny.WITH_EXPERTS])
+def test_a_shrunken_release_passes(tmp_path, name, record_property):
+    source, mp = releases.save(tmp_path / "source", name), 1 if name == "falcon-7b" else 2
+    report = llmconv.to_deepspeed(source, tmp_path / "artifact", mp=mp, dtype="f16", max_tokens=1024, check="device")
+    assert_passed(report, record_property)
 
 
 @pytest.mark.parametrize(("guard", "case"), GUARDS, ids=lambda value: getattr(value, "__name__", value))
@@ -196,6 +222,24 @@ result = model(ids, mask).logits, model.generate(ids, attention_mask=mask, do_sa
     (logits, first), (_, second) = launch(tmp_path, launcher, 2, code)
     assert first.shape == (2, 29) and torch.equal(first, second)
     assert models.worst_error(logits, models.source_of(artifact), ids, mask) < 1e-2
+
+
+def test_a_rank_short_of_memory_stops_the_call_on_all_and_the_model_lives_on(tmp_path):
+    artifact = models.converted(tmp_path, "bloom", mp=2, dtype="f16", **WIDE)
+    ids, mask = models.batch(9)
+    code = f"""
+import llmconv
+model = llmconv.load("artifact")
+if os.environ["RANK"] == "1":  # room for the weights, and not for the scores of 8 long rows
+    torch.cuda.set_per_process_memory_fraction(2**27 / torch.cuda.mem_get_info()[1])
+try:
+    said = model(torch.ones(8, 2048, dtype=torch.long)) and "nothing"
+except llmconv.MachineError as error:
+    said = error.code
+result = said, model(torch.tensor({ids.tolist()})).logits
+"""
+    for said, logits in launch(tmp_path, "torchrun", 2, code):
+        assert said == "gpu-memory" and models.worst_error(logits, models.source_of(artifact), ids, mask) < 1e-2
 
 
 @pytest.mark.skipif(
