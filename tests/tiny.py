@@ -72,7 +72,12 @@ def config(family, **overrides):
 
 
 def build(family, seed=0, **overrides):
-    model = transformers.AutoModelForCausalLM.from_config(config(family, **overrides), attn_implementation="eager")
+    return randomised(config(family, **overrides), seed)
+
+
+def randomised(settings, seed=0):
+    family = settings.model_type
+    model = transformers.AutoModelForCausalLM.from_config(settings, attn_implementation="eager")
     head_dim = model.config.hidden_size // model.config.num_attention_heads
     for name, weight in model.requires_grad_(False).named_parameters():
         values = torch.randn(weight.shape, generator=torch.Generator().manual_seed(zlib.crc32(name.encode()) + seed))
