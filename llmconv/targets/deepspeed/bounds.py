@@ -47,17 +47,12 @@ def norm_is_overwritten(spec: Spec, degree: int) -> bool:
     return spec.qkv_width // degree > 3 * spec.hidden
 
 
-def projection_overwrites_context(spec: Spec, degree: int) -> bool:
+def context_is_overwritten(spec: Spec, degree: int) -> bool:
     """Whether the output projection writes where it reads.
 
     It writes one hidden state from the workspace's start, and reads from 4 times a rank's attention channels on.
     """
     return 4 * spec.attention_width // degree < spec.hidden
-
-
-def context_is_overwritten(degree: int) -> bool:
-    """The same, for a model whose heads are as wide together as its hidden state."""
-    return degree > 4
 
 
 def workspace_tokens(spec: Spec, degree: int, prompt: int, length: int) -> int:

@@ -120,7 +120,7 @@ def build_layer(
         attention.score_context_func = positions.before(attention.score_context_func)
     if isinstance(positions, Alibi):
         attention.softmax_func = positions.before(attention.softmax_func, spec.scales[index])
-    if bounds.projection_overwrites_context(spec, options.degree):
+    if bounds.context_is_overwritten(spec, options.degree):
         attention.vector_matmul_func = _on_a_copy(attention.vector_matmul_func)
     if spec.norm == "rms":
         mlp.residual_add_func = _residual_once(mlp.residual_add_func, options.degree)

@@ -67,7 +67,7 @@ def rotary_outside():
 
 
 def copied_context():
-    bounds.projection_overwrites_context = lambda spec, degree: False
+    bounds.context_is_overwritten = lambda spec, degree: False
 
 
 def projection_apart():

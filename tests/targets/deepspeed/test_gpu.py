@@ -190,7 +190,8 @@ def test_a_narrow_norm_writes_only_into_its_spare_rows(tmp_path, monkeypatch):
 def test_completion_starts_its_own_ranks(tmp_path):
     artifact = models.converted(tmp_path, "opt", mp=2, dtype="f16", **WIDE)
     expected = models.source_of(artifact).generate(torch.tensor([[5, 9, 30]]), max_new_tokens=8)[0]
-    assert complete(artifact, "w5 w9 w30", 8, "auto") == (" ".join(f"w{token}" for token in expected), "deepspeed")
+    found = complete(artifact, "w5 w9 w30", 8, "auto")
+    assert (found.text, found.backend) == (" ".join(f"w{token}" for token in expected), "deepspeed")
 
 
 def launch(folder, launcher, ranks, code, **environment):
