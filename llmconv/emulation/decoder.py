@@ -54,6 +54,8 @@ class DecoderEmulator(Emulator):
         spec = self.spec
         normed = self._norm(weights, "attn_norm", hidden, arithmetic)
         q, k, v = (self._heads(self._linear(weights, part, normed, arithmetic)) for part in "qkv")
+        if spec.qk_norm:
+            q, k = self._norm(weights, "q_norm", q, arithmetic), self._norm(weights, "k_norm", k, arithmetic)
         q, k = self._rotated(q, step, arithmetic), self._rotated(k, step, arithmetic)
         cached = state.caches.setdefault(0, Cache()).extend(k, v)
         keys, values = (heads.repeat_interleave(q.shape[1] // k.shape[1], 1) for heads in cached)

@@ -1,0 +1,1 @@
+"""NxD Inference: one presharded safetensors file for each rank."""

@@ -1,0 +1,131 @@
+"""What NxD Inference's plain PyTorch paths compute, and where they round. File names in comments are the library's.
+
+Its attention and expert kernels, which a device uses for long prompts, compute the same function and are not followed.
+"""
+
+from dataclasses import replace
+from functools import partial
+from math import inf, sqrt
+
+import torch
+from torch import Tensor
+
+from llmconv.convert.plan import Name, slab
+from llmconv.dtypes import TORCH_DTYPES
+from llmconv.emulation.arithmetic import Arithmetic
+from llmconv.emulation.attention import Step, query_blocks
+from llmconv.emulation.decoder import DecoderEmulator, LayerWeights
+from llmconv.emulation.emulator import LayerState, Weights
+from llmconv.emulation.traits import CENTRE_HEAD, Traits
+from llmconv.policies.roles import role_shapes
+from llmconv.reference.outputs import LayerOutputs
+from llmconv.reference.rounding import Rounding
+from llmconv.targets.nxd.files import NxdFiles
+from llmconv.targets.nxd.layout import DOWN, GATE_UP, in_layer, is_stacked
+
+
+class NxdEmulator(DecoderEmulator):
+    """Runs the class that neuron_config.json names. Padded and repeated heads are computed as the ranks hold them."""
+
+    files: NxdFiles
+
+    def __init__(self, files: NxdFiles, device: torch.device) -> None:
+        super().__init__(files, device)
+        dtype = TORCH_DTYPES[self.options.dtype]
+        self.traits = Traits(
+            hardware="AWS's compiler and kernels, and Neuron hardware",
+            rounding=Rounding(*[(dtype,)] * 4),
+            mask_fill=torch.finfo(dtype).min,
+            rows=files.options.batch_size,
+            prompt_logits=False,
+            left_padding=False,  # it pads on the right, and its prompt graph is only causal (model_base.py)
+            repairs=frozenset({CENTRE_HEAD} if dtype != torch.float32 else ()),  # rotary leaves no key to centre
+        )
+
+    def _read_non_layer(self, stage: str) -> Weights:
+        shapes = role_shapes(self.spec, ("embedding" if stage == "embedding" else "head",))
+        # Gathering the ranks' outputs drops the padding of the table's width and of the head's rows.
+        return {role: self.files.joined(role, None, shape)[tuple(map(slice, shape))] for role, shape in shapes.items()}
+
+    def load_layer(self, index: int) -> Weights:
+        spec, files = self.spec, self.files
+        shapes = {role: shape for role, shape in spec.layer_shapes().items() if not is_stacked(role)}
+        held = {role: self._f32(files.joined(role, index, shape)) for role, shape in shapes.items()}
+        width = files.layout.share(spec.intermediate)
+        experts = {
+            str(Name(key, rank)): partial(files.read, Name(in_layer(index, key), rank), shape)
+            for stack, shape in ((GATE_UP, (spec.hidden, 2 * width)), (DOWN, (width, spec.hidden)))
+            for key in (slab(stack, number) for number in range(spec.experts))
+            for rank in range(self.options.degree)
+        }
+        return LayerWeights(held, experts, self.device)
+
+    def embed(self, non_layer: Weights, ids: Tensor, positions: Tensor, arithmetic: Arithmetic) -> Tensor:
+        return arithmetic.round(non_layer["embed.weight"][ids].float())
+
+    def logits(self, non_layer: Weights, hidden: Tensor, arithmetic: Arithmetic) -> Tensor:
+        logits = super().logits(non_layer, hidden, arithmetic)
+        if not self.files.saved.samples_on_device and (padding := -self.spec.vocab % self.options.degree):
+            # The padding has been dropped by then, so the mask for it falls on real tokens (model_base.py).
+            logits[..., -padding:] = torch.finfo(torch.float32).min
+        return logits
+
+    def layer(
+        self,
+        weights: Weights,
+        index: int,
+        hidden: Tensor,
+        step: Step,
+        arithmetic: Arithmetic,
+        state: LayerState,
+        attention: Tensor | None = None,
+    ) -> LayerOutputs:
+        outputs = super().layer(weights, index, hidden, step, arithmetic, state, attention)
+        real = [slot for slot, head in enumerate(self.files.layout.query_slots()) if head is not None]
+        return replace(outputs, context=self._merged(self._heads(outputs.context)[:, real]), keys=None)
+
+    def _attend(
+        self, q: Tensor, k: Tensor, v: Tensor, window: int | None, step: Step, arithmetic: Arithmetic, state: LayerState
+    ) -> Tensor:
+        """attention_base.py: scores are scaled after the product, and softmax is in f32."""
+        rounded, (rows, total), results = arithmetic.round_unwatched, step.mask.shape, []
+        for low, high in query_blocks(step.start, total, rows * q.shape[1] * total):
+            products = q[:, :, low - step.start : high - step.start] @ k[:, :, :high].mT
+            back = step.distances(low, high)
+            visible = ((back >= 0) & (back < (window or inf))).expand(rows, 1, -1, -1)
+            if state.scores:
+                state.scores.include(products, visible, step.mask[:, low:high])
+            scores = rounded(rounded(products) / sqrt(self.spec.head_dim))
+            shares = rounded(torch.where(visible, scores, self.traits.mask_fill).softmax(-1))
+            # The decoding graph weighs the cache and the new token apart, and then adds the two.
+            decoded = torch.arange(low, high, device=q.device)[:, None] >= step.prompt_length
+            own = shares.diagonal(low, 2, 3)[..., None] * decoded * v[:, :, low:high]
+            earlier = shares.masked_fill((back == 0) & decoded, 0) @ v[:, :, :high]
+            results.append(arithmetic.round(arithmetic.round(earlier) + arithmetic.round(own)))
+        return torch.cat(results, 2)
+
+    def _summed_over_ranks(
+        self, weights: Weights, part: str, values: Tensor, unit: int, arithmetic: Arithmetic
+    ) -> Tensor:
+        """Each rank adds the whole bias to the sum (parallel_layers/layers.py)."""
+        shares = self._rank_shares(values, weights[f"{part}.weight"].T, unit)
+        total = arithmetic.round(sum((arithmetic.linear(*share) for share in shares), values.new_zeros(())))
+        return arithmetic.round(total + weights[f"{part}.bias"]) if f"{part}.bias" in weights else total
+
+    def _mixture(self, weights: Weights, tokens: Tensor, logits: Tensor, arithmetic: Arithmetic) -> Tensor:
+        """Each rank runs its slice of every chosen expert (moe/routing.py, moe/expert_mlps_v2.py)."""
+        chosen = logits.sort(descending=True, stable=True).indices[:, : self.spec.experts_per_token]
+        shares = arithmetic.round(logits.softmax(-1).gather(1, chosen))
+        shares = arithmetic.round(shares / arithmetic.round(shares.sum(-1, keepdim=True)))
+        routes = {expert: (chosen == expert).nonzero(as_tuple=True) for expert in chosen.unique().tolist()}
+        total = torch.zeros_like(tokens)
+        for rank in range(self.options.degree):
+            own = torch.zeros_like(tokens)
+            for expert, (routed, choice) in routes.items():
+                gate_up, down = (weights[str(Name(slab(stack, expert), rank))] for stack in (GATE_UP, DOWN))
+                gate, up = arithmetic.linear(tokens[routed], gate_up).chunk(2, -1)
+                units = arithmetic.round(self._activated(gate, arithmetic) * up)
+                update = arithmetic.round(arithmetic.linear(units, down) * shares[routed, choice, None])
+                own[routed] = arithmetic.round(own[routed] + update)
+            total += own
+        return arithmetic.round(total)

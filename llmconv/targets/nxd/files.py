@@ -1,0 +1,120 @@
+"""A folder as NxD Inference's loader reads it. That loader checks no key, shape or dtype, and casts nothing."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from llmconv.convert.plan import Name, Plan, slab
+from llmconv.dtypes import TORCH_DTYPES, short_name
+from llmconv.emulation.files import CONFIG, ArtifactFiles, artifact_faults
+from llmconv.errors import ArtifactError
+from llmconv.policies.roles import Shape
+from llmconv.report import Finding, Severity
+from llmconv.source.config import read_json
+from llmconv.source.tensors import StoredTensor, open_weights
+from llmconv.targets.nxd.config import NEURON_CONFIG
+from llmconv.targets.nxd.layout import DOWN, GATE_UP, Layout, axis_of, key_of, rank_file
+from llmconv.targets.nxd.limits import degree_obstacle
+from llmconv.targets.nxd.options import NxdOptions
+from llmconv.targets.nxd.reading import class_of, computed_spec, read_saved, rejected
+
+
+class NxdFiles(ArtifactFiles):
+    """The rank files, under the keys and shapes that neuron_config.json gives the model."""
+
+    options: NxdOptions
+
+    def __init__(self, folder: Path, options: NxdOptions) -> None:
+        super().__init__(folder, options)
+        self.saved = read_saved(folder)
+        self.spec, self.layout = self.saved.spec, Layout(self.saved.spec, options.degree)
+        if switched_on := self.saved.switched_on():
+            raise rejected(folder, f"{NEURON_CONFIG} sets {', '.join(switched_on)}, which must stay off")
+        if reason := degree_obstacle(self.saved.model_class, self.spec, options.degree):
+            raise rejected(folder, reason.rstrip("."))
+        if self.spec.experts and (self.spec.vocab % options.degree or self.spec.intermediate % options.degree):
+            raise rejected(folder, "with experts, the degree must divide the vocabulary and the experts' width")
+        self._ranks = [self._open(rank) for rank in range(options.degree)]
+
+    def index(self, rank: int | None) -> dict[str, StoredTensor]:
+        return {} if rank is None else self._ranks[rank]
+
+    def joined(self, role: str, layer: int | None, shape: Shape) -> Tensor:
+        """The ranks' shares of a role side by side, padding included. `shape` is the role's own."""
+        key, axis = key_of(role, layer), axis_of(role)
+        shards = (
+            self.read(Name(key, rank), self.layout.rank_shape(role, shape)) for rank in range(self.options.degree)
+        )
+        first = next(shards)
+        if axis is None:
+            for rank, copy in enumerate(shards, 1):
+                if not torch.equal(copy.float().nan_to_num(), first.float().nan_to_num()):
+                    message = f"{key} differs between ranks 0 and {rank}, which both need all of it."
+                    raise ArtifactError("ranks-differ", f"{message} Convert the model again.")
+            return first
+        size = first.shape[axis]
+        whole = first.new_empty((*first.shape[:axis], size * self.options.degree, *first.shape[axis + 1 :]))
+        whole.narrow(axis, 0, size).copy_(first)
+        for rank, shard in enumerate(shards, 1):  # one at a time, so that a large table is not in memory twice
+            whole = whole.to(torch.promote_types(whole.dtype, shard.dtype))
+            whole.narrow(axis, rank * size, size).copy_(shard)
+        return whole
+
+    def loader_findings(self, plan: Plan, foreign: bool) -> Iterator[Finding]:
+        problems: list[tuple[str, Severity, str | None]] = [
+            ("vllm-config-differs", "warning" if foreign else "error", self._vllm_difference()),
+            ("wrong-dtype", "error", self._uncast() if foreign else None),
+            ("neuron-config-differs", "error", None if foreign else self._edited(plan)),
+        ]
+        for code, severity, problem in problems:
+            if problem:
+                message = f"{problem} Convert the model again."
+                yield Finding(code=code, severity=severity, message=message, check="structure")
+
+    def _held(self, name: Name, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def _open(self, rank: int) -> dict[str, StoredTensor]:
+        """One rank's tensors. A stack of experts is listed expert by expert, so that each can be read alone."""
+        if not (path := self.folder / rank_file(rank)).is_file():
+            raise rejected(self.folder, f"it lacks {rank_file(rank)}")
+        with artifact_faults():
+            tensors = open_weights(path)
+        for key, stack in list(tensors.items()):
+            if key.endswith((GATE_UP, DOWN)) and stack.shape[:1] == (self.spec.experts,):
+                tensors |= {slab(key, number): stack.slab(number) for number in range(self.spec.experts)}
+                del tensors[key]
+        return tensors
+
+    def _edited(self, plan: Plan) -> str | None:
+        planned, found = plan.documents[NEURON_CONFIG], self.saved.fields
+        if changed := [key for key, value in planned.items() if found.get(key) != value]:
+            key = changed[0]
+            return f"{NEURON_CONFIG} has {key} {found.get(key)!r}, and should have {planned[key]!r}."
+        return None
+
+    def _uncast(self) -> str | None:
+        dtype = TORCH_DTYPES[self.options.dtype]
+        for tensor in (tensor for tensors in self._ranks for tensor in tensors.values()):
+            if tensor.dtype.is_floating_point and tensor.dtype != dtype:
+                return (
+                    f"{tensor.key!r} in {tensor.path.name} is {short_name(tensor.dtype)}. The graphs are built for "
+                    f"{self.options.dtype}, and the loader casts nothing."
+                )
+        return None
+
+    def _vllm_difference(self) -> str | None:
+        if not (path := self.folder / CONFIG).exists():
+            return None
+        try:
+            with artifact_faults():
+                fields = read_json(path)
+            model_class = class_of(fields, path)
+            spec = computed_spec(model_class, fields, path)
+        except ArtifactError as error:
+            return f"vLLM compiles from {CONFIG}. {error.message.removesuffix(' Convert the model again.')}"
+        if (model_class, spec) != (self.saved.model_class, self.spec):
+            return f"vLLM compiles from {CONFIG}, which describes another model than {NEURON_CONFIG} does."
+        return None

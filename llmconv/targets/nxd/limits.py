@@ -1,0 +1,50 @@
+"""Which of NxD Inference's classes can compute a spec, and at which degrees and lengths."""
+
+from llmconv.convert import rewrites
+from llmconv.policies.features import in_words
+from llmconv.policies.spec import Spec
+from llmconv.targets.base import CannotCompute
+from llmconv.targets.nxd.classes import WRITTEN, NxdClass
+
+DEGREES = (1, 2, 4, 8, 12, 16, 24, 32, 64)  # suggested; AWS's instances have up to 64 cores
+
+_BY_LENGTH = frozenset({"window", "window.varies"})  # every class is right inside the smallest window
+FEATURES = _BY_LENGTH.union(rewrites.FOLDED_BY_AS_LLAMA, *(model_class.features for model_class in WRITTEN))
+
+
+def choose_class(source: Spec) -> NxdClass:
+    """The class that computes the most of the model with the fewest changes. Raises `CannotCompute` if none does."""
+    spec = rewrites.spec_after(source, rewrites.as_llama)
+    built = [model_class for model_class in WRITTEN if model_class.is_built_like(spec)]
+    able = [model_class for model_class in built if not lacking(model_class, spec) - _BY_LENGTH]
+    if not able:
+        lacked = " or ".join(sorted(map(in_words, lacking(built[0], spec) - _BY_LENGTH)))
+        raise CannotCompute(f"{built[0].name} does not compute {lacked}, and no other class is built like this model.")
+    if spec.experts_per_token == 1:
+        raise CannotCompute(f"{able[0].name} needs at least two experts for each token, and this model takes one.")
+    if longest(able[0], spec) == 1:
+        raise CannotCompute(f"{able[0].name} cannot compute an attention window of one token.")
+    return max(able, key=lambda each: (holds_window(each, spec), -len(each.biases_for(spec))))
+
+
+def lacking(model_class: NxdClass, spec: Spec) -> frozenset[str]:
+    """The model's features that the class does not compute."""
+    return spec.features() - model_class.features
+
+
+def holds_window(model_class: NxdClass, spec: Spec) -> bool:
+    """Whether the class computes the model's attention window. Its cache holds one token fewer than the window."""
+    return (spec.windows[0] or 0) > 1 and not lacking(model_class, spec) & _BY_LENGTH
+
+
+def longest(model_class: NxdClass, spec: Spec) -> int | None:
+    """The most positions that the class computes exactly."""
+    windows = () if holds_window(model_class, spec) else spec.windows
+    return min(filter(None, [spec.max_positions, *windows]), default=None)
+
+
+def degree_obstacle(model_class: NxdClass, spec: Spec, degree: int) -> str | None:
+    """Why the class cannot cut this model `degree` ways, or None if it can. All else is padded."""
+    if spec.experts and spec.hidden % degree:
+        return f"{model_class.name} needs the degree to divide the hidden size, {spec.hidden}."
+    return None

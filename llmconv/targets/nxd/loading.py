@@ -1,0 +1,101 @@
+"""How an artifact is loaded: one recipe for the worker and the artifact's README."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from llmconv.release.manifest import COMPILED
+from llmconv.targets.nxd.classes import NxdClass
+from llmconv.targets.nxd.config import NEURON_CONFIG, PRESHARDED, neuron_settings
+from llmconv.targets.nxd.layout import WEIGHTS
+from llmconv.targets.nxd.options import NxdOptions
+from llmconv.text.example import new_tokens
+from llmconv.text.reader import TextReader
+
+TRANSFORMERS = (4, 57)  # the release that SDK 2.28 and 2.29 pin
+COMPILED_FILES = ("model.pt", NEURON_CONFIG)  # what the library's `compile` writes
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The class and the settings that load one folder."""
+
+    model_class: NxdClass
+    options: NxdOptions
+    samples_on_device: bool = False
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """These replace all of the folder's own, so the library never shards again into another tool's folder."""
+        sampling = {"on_device_sampling_config": {}, "output_logits": True} if self.samples_on_device else {}
+        return neuron_settings(self.options) | sampling
+
+    def opening(self, folder: str) -> str:
+        """Python that makes `Model` and `config`, with nothing compiled or on a device yet."""
+        return f"{self._import()}config = Model.get_config_cls().load({folder!r}, neuron_config={self.settings!r})\n"
+
+    def lines(self, folder: str) -> str:
+        """Python that loads the artifact in `folder` as `model`. A device check runs these very lines."""
+        weights = f"os.symlink(os.path.abspath({f'{folder}/{WEIGHTS}'!r}), work + '/{WEIGHTS}')\n"
+        if self.options.compile:
+            start = (
+                f"{self._import()}work = tempfile.mkdtemp()  # the library wants graphs and weights in one folder\n"
+                f"{weights}for name in {COMPILED_FILES!r}:\n"
+                f"    os.symlink(os.path.abspath({f'{folder}/{COMPILED}'!r}) + '/' + name, work + '/' + name)\n"
+            )
+        else:
+            start = (
+                f"{self.opening(folder)}work = tempfile.mkdtemp()  # compile() writes here. Keep it, to compile once.\n"
+                f"{weights}Model(work, config).compile(work)\n"
+            )
+        return f"import os, tempfile\n{start}model = Model(work)\nmodel.load(work)\n"
+
+    def text_reader(self) -> TextReader:
+        """The library generates through its adapter for transformers' `generate`."""
+        rows, count = self.options.batch_size, new_tokens(self.options.max_length)
+        lines = (
+            "from neuronx_distributed_inference.utils import hf_adapter\n"
+            "from transformers import GenerationConfig\n"
+            "hf_adapter.tensor_capture_hook = None  # SDK 2.28's source uses this name without defining it\n"
+            "adapter = hf_adapter.HuggingFaceGenerationAdapter(model)\n"
+            "adapter.generation_config = GenerationConfig.from_pretrained(folder)\n"
+            + (f"ids = ids.repeat({rows}, 1)\n" if rows > 1 else "")
+            + "output = adapter.generate(\n"
+            + f"    ids, attention_mask=ids.new_ones(ids.shape), max_new_tokens={count})\n"
+        )
+        return TextReader(oldest=TRANSFORMERS, newest=TRANSFORMERS, generate_lines=lines)
+
+    def serve_lines(self) -> str:
+        """The shell lines that serve the artifact in the current folder with vLLM, which compiles for itself."""
+        settings = self.settings
+        return (
+            f'work=$(mktemp -d) && ln -s "$PWD/{WEIGHTS}" "$work"  # vLLM compiles here. Keep it, to compile once.\n'
+            'NEURON_COMPILED_ARTIFACTS="$work" vllm serve "$PWD" \\\n'
+            f"  --tensor-parallel-size {settings['tp_degree']} --dtype {settings['torch_dtype']} "
+            f"--max-model-len {settings['seq_len']} --max-num-seqs {settings['batch_size']} \\\n"
+            "  --no-enable-prefix-caching \\\n"
+            f"  --additional-config '{json.dumps({'override_neuron_config': PRESHARDED})}'\n"
+        )
+
+    def limits(self) -> list[str]:
+        """The library's traps that no setting avoids."""
+        options = self.options
+        limits = [
+            f"It loads only with tp_degree {options.degree} and torch_dtype {self.settings['torch_dtype']}, and with "
+            "save_sharded_checkpoint and skip_sharding on. The loader checks none of this.",
+            "These must stay off, since they need other rank files: fused_qkv, vocab_parallel, mlp_kernel_enabled, "
+            "out_proj_kernel_enabled, quantisation, LoRA, speculation, and expert, context or data parallelism.",
+            f"Never compile into the artifact's folder: the library rewrites {NEURON_CONFIG} there.",
+            f"It was checked for rows of up to {options.max_length:,} tokens, generated ones included.",
+            "Pad on the right: the library attends to padding on the left.",
+        ]
+        if options.compile:
+            where = options.instance or "the kind of instance that compiled them"
+            limits.append(
+                f"The compiled graphs serve batch size {options.batch_size} on {where}, under the same SDK. "
+                "vLLM compiles its own."
+            )
+        return limits
+
+    def _import(self) -> str:
+        return f"from {self.model_class.module} import {self.model_class.name} as Model\n"

@@ -1,0 +1,104 @@
+"""The NxD Inference target: the model rewritten for one of its classes, and cut into a file for each rank."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from llmconv.convert import rewrites
+from llmconv.convert.plan import Plan
+from llmconv.convert.repairs import Repairs, repaired
+from llmconv.dtypes import TORCH_DTYPES
+from llmconv.policies.binding import Source
+from llmconv.policies.model import Model
+from llmconv.policies.spec import Spec
+from llmconv.report import Finding, Rewrite
+from llmconv.targets.nxd.classes import NxdClass
+from llmconv.targets.nxd.config import configs
+from llmconv.targets.nxd.layout import Layout
+from llmconv.targets.nxd.limits import DEGREES, choose_class, holds_window
+from llmconv.targets.nxd.loading import Recipe
+from llmconv.targets.nxd.options import NxdOptions
+from llmconv.targets.nxd.sharding import rank_files
+
+NO_INSTANCE = Finding(
+    code="no-instance",
+    severity="warning",
+    message=f"No Neuron instance has more than {max(DEGREES)} cores. Lower --tp.",
+)
+
+
+def plan_nxd(source: Source, options: NxdOptions, repairs: Repairs) -> Plan:
+    """The source, rewritten for the class that `choose_class` picks."""
+    spec = source.model.spec
+    model_class = choose_class(spec)
+    # The library fails on a window that is longer than its graphs.
+    keeps_window = holds_window(model_class, spec) and (spec.windows[0] or 0) < options.max_length
+    model, applied = rewrites.in_turn(
+        source.model,
+        partial(_renamed, source.model_type, model_class),
+        rewrites.as_llama,
+        *[partial(rewrites.drop_windows, length=options.max_length)] * (not keeps_window),
+        partial(rewrites.fill_slots, biases=model_class.biases_for(spec)),
+        partial(repaired, repairs=repairs),
+    )
+    layout = Layout(_padded(model.spec, options.degree), options.degree)
+    documents = configs(model_class, layout.spec, options, source.checkpoint.generation.token_ids)
+    plan = plan_as_it_is(model, layout, Recipe(model_class, options))
+    return replace(plan, rewrites=[*applied, *_cures(model.spec, layout)], documents=documents | repairs.documents())
+
+
+def plan_as_it_is(model: Model, layout: Layout, recipe: Recipe) -> Plan:
+    """The model's rank files, with nothing rewritten or refused."""
+    options = recipe.options
+    return Plan(
+        options=options,
+        spec=layout.spec,
+        runtime_class=recipe.model_class.name,
+        rewrites=[],
+        findings=[NO_INSTANCE] * (options.degree > max(DEGREES)),
+        weights=rank_files(model, layout, recipe.model_class, TORCH_DTYPES[options.dtype]),
+        documents={},
+        limits=recipe.limits(),
+        load_lines=recipe.lines,
+        text=recipe.text_reader(),
+        serve_lines=recipe.serve_lines(),
+    )
+
+
+def _renamed(model_type: str, model_class: NxdClass, model: Model) -> rewrites.Rewritten:
+    if model_type == model_class.model_type:
+        return model, []
+    why = f"This {model_type} model is written for {model_class.name}, which computes it on every supported SDK."
+    return model, [Rewrite(name=f"{model_type}-as-{model_class.model_type}".replace("_", "-"), description=why)]
+
+
+def _padded(spec: Spec, degree: int) -> Spec:
+    """The sizes to declare. The head is always written out, so it is never tied."""
+    width = spec.intermediate + (-spec.intermediate % degree if spec.experts else 0)
+    return replace(spec, vocab=spec.vocab + -spec.vocab % degree, intermediate=width, tied=False)
+
+
+def _cures(spec: Spec, layout: Layout) -> Iterator[Rewrite]:
+    """A record of each departure from what AWS's sharder does, or would do if it did not fail."""
+    declared, degree = layout.spec, layout.degree
+    if extra := declared.vocab - spec.vocab:
+        yield Rewrite(
+            name="pad-vocabulary",
+            description=f"The vocabulary is padded from {spec.vocab:,} to {declared.vocab:,} tokens, since the library "
+            "masks real tokens where the degree does not divide it. Each new token has the head's mean row, so it is "
+            f"never the likeliest. Sampling may pick one, with a probability of at most {extra} in {spec.vocab:,}, "
+            "which the KL counts.",
+        )
+    if layout.ungrouped and spec.heads > spec.kv_heads:
+        yield Rewrite(
+            name="repeat-kv",
+            description=f"Neither of {spec.kv_heads} key-value heads and {degree} ranks divides the other, so each "
+            f"query head gets a copy of its own, and the cache holds {len(layout.kv_slots())} heads. The model "
+            "expects that, and AWS's sharder fails to write it.",
+        )
+    if "mlp" in spec.biases and spec.intermediate % degree:
+        why = "The MLP's biases are padded with zeros like its weights, which AWS's sharder fails to do."
+        yield Rewrite(name="pad-mlp-bias", description=why)
+    if declared.intermediate > spec.intermediate:
+        why = f"Each expert is padded with zeros to {declared.intermediate:,} units, which the degree divides."
+        yield Rewrite(name="pad-experts", description=why)

@@ -1,0 +1,124 @@
+"""What NxD Inference makes of a folder's config: not always what the config says."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from llmconv.emulation.files import artifact_faults, spec_of
+from llmconv.errors import ArtifactError
+from llmconv.policies.spec import Spec
+from llmconv.source.config import read_json
+from llmconv.targets.nxd.classes import CLASSES, NxdClass
+from llmconv.targets.nxd.config import NEURON_CONFIG
+
+# Each of these changes the rank files' layout, or what is computed from them, unless it has this value.
+MUST_STAY_OFF: dict[str, object] = {
+    **dict.fromkeys(("fused_qkv", "vocab_parallel", "mlp_kernel_enabled", "out_proj_kernel_enabled"), False),
+    **dict.fromkeys(("quantized", "quantized_mlp_kernel_enabled", "kv_cache_quant", "is_medusa"), False),
+    **dict.fromkeys(("enable_fused_speculation", "is_eagle_draft", "flash_decoding_enabled"), False),
+    **dict.fromkeys(("lora_config", "capacity_factor", "padded_hidden_size", "padded_intermediate_size"), None),
+    **dict.fromkeys(("cp_degree", "mlp_cp_degree", "attention_dp_degree", "pp_degree", "ep_degree"), 1),
+    "moe_ep_degree": 1,
+}
+_SHAPE = (
+    *("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "hidden_act"),
+    *("max_position_embeddings", "rope_theta", "rms_norm_eps", "pad_token_id"),
+)
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A folder's neuron_config.json."""
+
+    fields: dict[str, Any]
+    settings: dict[str, Any]  # the arguments of `NeuronConfig`
+    model_class: NxdClass
+    spec: Spec  # what the class will compute
+
+    @property
+    def samples_on_device(self) -> bool:
+        return self.settings.get("on_device_sampling_config") is not None
+
+    def switched_on(self) -> list[str]:
+        """The settings of `MUST_STAY_OFF` that are not."""
+        return [name for name, off in MUST_STAY_OFF.items() if self.settings.get(name) not in (None, off)]
+
+
+def read_saved(folder: Path) -> Saved:
+    """Raises `ArtifactError` where the library could not build and run a model from it."""
+    path = folder / NEURON_CONFIG
+    with artifact_faults():
+        fields = read_json(path)
+    model_class = class_of(fields, path)
+    if missing := [key for key in model_class.required if key not in fields]:
+        raise rejected(path, f"{model_class.name} needs {', '.join(missing)}")
+    if not isinstance(fields.get("neuron_config"), dict):
+        raise rejected(path, "it has no neuron_config")
+    if fields.get("fused_spec_config") is not None:  # the library would import the modules that this names
+        raise rejected(path, "fused_spec_config describes a pair of models for speculation")
+    return Saved(fields, fields["neuron_config"], model_class, computed_spec(model_class, fields, path))
+
+
+def class_of(fields: dict[str, Any], path: Path) -> NxdClass:
+    """The class that vLLM picks by `architectures`, or failing that the one that `model_type` names."""
+    named = fields.get("architectures")
+    for model_class in CLASSES.values():
+        if named == [model_class.architecture] or (not named and fields.get("model_type") == model_class.model_type):
+            return model_class
+    raise rejected(path, f"llmconv knows no class of it for {named or fields.get('model_type')!r}")
+
+
+def computed_spec(model_class: NxdClass, fields: dict[str, Any], path: Path) -> Spec:
+    """What the class computes from these fields. It reads only those that belong to its features."""
+    features = model_class.features
+    read = {key: fields[key] for key in _SHAPE if key in fields}
+    read |= {"model_type": "mistral", "intermediate_size": _count(fields, model_class.width_key, path)}
+    read["sliding_window"] = fields.get("sliding_window") if "window" in features else None
+    if "head_dim" in features and "head_dim" in fields:
+        read["head_dim"] = _count(fields, "head_dim", path)
+    if "rotary.gain" in features:
+        read["rope_scaling"] = _scaling(fields)
+    if "window" in features and (fields.get("attention_chunk_size") or read["sliding_window"] == 1):
+        raise rejected(path, "it would act on attention_chunk_size, or fail on a sliding_window of one token")
+    with artifact_faults():
+        spec = spec_of(read, path)
+
+    biases = set(model_class.biases)
+    if "biases=o" in features and fields.get("attention_bias"):
+        biases |= {"qkv", "o"}
+    if not model_class.experts_key and fields.get("mlp_bias"):  # every dense class has Llama's MLP
+        biases.add("mlp")
+    spec = replace(spec, biases=frozenset(biases), qk_norm="qk_norm" in features, tied=False)
+    if f"activation={spec.activation}" not in features:
+        raise rejected(path, f"llmconv knows no activation {fields.get('hidden_act')!r} in {model_class.name}")
+    if model_class.experts_key:
+        experts, chosen = (_count(fields, key, path) for key in (model_class.experts_key, "num_experts_per_tok"))
+        if not 2 <= chosen <= experts:
+            raise rejected(path, f"{model_class.name} cannot send each token to {chosen} of {experts} experts")
+        spec = replace(spec, experts=experts, experts_per_token=chosen)
+    return spec
+
+
+def rejected(path: Path, reason: str) -> ArtifactError:
+    return ArtifactError("unloadable", f"NxD Inference cannot run {path}: {reason}. Convert the model again.")
+
+
+def _count(fields: dict[str, Any], key: str, path: Path) -> int:
+    value = fields.get(key)
+    if type(value) is not int or value < 1:
+        raise rejected(path, f"{key} is {value!r}, and must be a positive number")
+    return value
+
+
+def _scaling(fields: dict[str, Any]) -> Any:
+    """`rope_scaling` as transformers 4 takes it, spelled so that transformers 5 takes it the same way."""
+    scaling = fields.get("rope_scaling")
+    if not isinstance(scaling, dict):
+        return scaling
+    scaling = {key: value for key, value in scaling.items() if key not in ("rope_theta", "partial_rotary_factor")}
+    if scaling.get("rope_type", scaling.get("type")) == "longrope":
+        threshold = fields.get("original_max_position_embeddings")
+        scaling["original_max_position_embeddings"] = threshold or fields.get("max_position_embeddings")
+        if threshold:
+            scaling.pop("factor", None)
+    return scaling

@@ -1,0 +1,1 @@
+"""Runs in the environment of NxD Inference, and so imports nothing from llmconv."""

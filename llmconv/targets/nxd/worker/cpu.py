@@ -1,0 +1,71 @@
+"""The library's own model code on the CPU, in f32, filled from the rank files alone."""
+
+from __future__ import annotations
+
+import copy
+import os
+import sys
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from .collectives import Ranks
+
+
+class FilesRejected(Exception):
+    """A rank file does not fit the model that the library builds from the config."""
+
+
+class CpuModel:
+    """Called like the library's model. Its own `to_cpu` will not do: that reads a source, and loads it loosely."""
+
+    def __init__(self, model_class: Any, config: Any, files: list[str], unwritten: list[str]) -> None:
+        from neuronx_distributed.parallel_layers import parallel_state
+
+        os.environ["NXD_CPU_MODE"] = "1"
+        settings, self.ranks = config.neuron_config, Ranks(len(files))
+        declared = settings.torch_dtype
+        settings.torch_dtype, settings.on_cpu, settings.attn_kernel_enabled = torch.float32, True, False
+        if (getattr(config, "sliding_window", None) or 0) >= settings.seq_len:
+            config.sliding_window = None  # no row reaches it, and the path without kernels fails on it
+        parallel_state.destroy_model_parallel()
+        parallel_state.initialize_model_parallel(len(files), skip_collective_init=True)
+        self.models = [model_class(os.curdir, copy.deepcopy(config)) for _ in files]
+        for rank, (model, path) in enumerate(zip(self.models, files)):
+            network = model.models[0].model_cls(model.config).eval()
+            _fill(network, path, rank, declared, unwritten)
+            for module in network.modules():
+                if hasattr(module, "blockwise_matmul_config"):  # no prompt is then long enough for the experts' kernel
+                    module.blockwise_matmul_config.block_size = sys.maxsize
+            for wrapper in model.models:
+                wrapper.model = network
+            model._get_captured_tensors_offset = lambda: 0  # SDK 2.28 calls this on the CPU, and does not define it
+
+    def reset(self) -> None:
+        for model in self.models:
+            model.reset()
+
+    def __call__(self, **inputs: Tensor) -> Any:
+        first, *others = self.ranks.run(lambda rank: self.models[rank](**inputs))
+        if not all(torch.equal(other.logits.nan_to_num(), first.logits.nan_to_num()) for other in others):
+            raise FilesRejected("the ranks give different logits.")
+        return first
+
+
+def _fill(network: torch.nn.Module, path: str, rank: int, dtype: torch.dtype, unwritten: list[str]) -> None:
+    """Loads one rank's file, and refuses what the library's loader would pass in silence."""
+    name, stored = os.path.basename(path), load_file(path)
+    slots = {key: slot for key, slot in network.state_dict().items() if not key.startswith("kv_mgr.")}
+    for key, slot in slots.items():
+        if key not in stored:
+            if key.endswith(tuple(unwritten)):
+                continue
+            raise FilesRejected(f"{name} lacks {key}.")
+        tensor, wanted = stored[key], (dtype if slot.is_floating_point() else slot.dtype, list(slot.shape))
+        if (tensor.dtype, list(tensor.shape)) != wanted:
+            raise FilesRejected(f"{key} in {name} is {tensor.dtype} {list(tensor.shape)}, and the model's {wanted}.")
+        if not slot.is_floating_point() and tensor.tolist() != [rank]:
+            raise FilesRejected(f"{key} in {name} holds {tensor.tolist()}, and not the rank's number.")
+        slot.copy_(tensor)
