@@ -11,7 +11,7 @@ from llmconv.errors import ArtifactError, InputError, LlmconvError, MachineError
 from llmconv.version import __version__
 
 if TYPE_CHECKING:
-    from llmconv.pipeline.api import check, to_deepspeed, to_neuron
+    from llmconv.pipeline.api import check, to_deepspeed, to_neuron, to_nxd
     from llmconv.pipeline.loading import load
     from llmconv.report import Finding, Place, Report
 
@@ -29,11 +29,12 @@ __all__ = [
     "load",
     "to_deepspeed",
     "to_neuron",
+    "to_nxd",
 ]
 
 # Imported on first use, so that `llmconv --help` and `llmconv verify` do not wait for torch.
 _HOMES = {
-    **dict.fromkeys(("check", "to_deepspeed", "to_neuron"), "llmconv.pipeline.api"),
+    **dict.fromkeys(("check", "to_deepspeed", "to_neuron", "to_nxd"), "llmconv.pipeline.api"),
     **dict.fromkeys(("Finding", "Place", "Report"), "llmconv.report"),
     "load": "llmconv.pipeline.loading",
 }

@@ -158,6 +158,7 @@ class Report(BaseModel):
     limits: list[str] = []
     load_lines: str | None = None  # Python that loads the artifact
     example: str | None = None  # a script that goes from text to text, given the artifact's folder
+    serve_lines: str | None = None  # shell lines that serve it with vLLM, from inside its folder
     report_file: str | None = None
     up_to_date: bool = False
     plan: dict[str, list[str]] | None = None  # after --dry-run: each file, and the tensors that it would hold

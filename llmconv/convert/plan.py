@@ -41,6 +41,11 @@ class Name(NamedTuple):
         return self.key if self.rank is None else f"{self.key} on rank {self.rank}"
 
 
+def slab(key: str, index: int) -> str:
+    """The key under which a plan lists one slab of a stacked tensor, such as one expert's."""
+    return f"{key}[{index}]"
+
+
 @dataclass(frozen=True)
 class Output:
     """One tensor of the artifact."""
@@ -49,6 +54,7 @@ class Output:
     place: Place
     value: Lazy
     dtype: torch.dtype
+    stack: str | None = None  # in a rank's file, the key of the tensor whose next slab this is
 
     @property
     def size(self) -> int:
@@ -56,8 +62,13 @@ class Output:
 
     def load(self) -> Tensor:
         """Computes the tensor, contiguous and alone in its storage, since torch.save writes a storage whole."""
-        tensor = self.value.load(self.dtype)
-        narrowed = self.value.computed or torch.finfo(tensor.dtype).max > torch.finfo(self.dtype).max
+        return self.cast(self.value.load(self.dtype))
+
+    def cast(self, tensor: Tensor) -> Tensor:
+        """The value, or some rows of it, as they are written."""
+        narrowed = self.value.computed or (
+            tensor.dtype != self.dtype and torch.finfo(tensor.dtype).max > torch.finfo(self.dtype).max
+        )
         whole = tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes
         if tensor.dtype != self.dtype or not whole:
             tensor = _packed(tensor, self.dtype)
@@ -72,10 +83,10 @@ class Output:
 
 @dataclass(frozen=True)
 class WeightFile:
-    """One file of tensors. `tensor` and `state-dict` are written by torch.save."""
+    """One file of tensors. `tensor` and `state-dict` are written by torch.save, and `ranks` by streaming.py."""
 
     path: str
-    kind: Literal["tensor", "state-dict", "safetensors"]
+    kind: Literal["tensor", "state-dict", "safetensors", "ranks"]
     outputs: list[Output]
 
     @property
@@ -97,6 +108,7 @@ class Plan:
     limits: list[str]
     load_lines: Callable[[str], str]  # from the artifact's folder
     text: TextReader = field(default_factory=TextReader)
+    serve_lines: str | None = None  # shell lines that serve it with vLLM, from inside its folder
     dropped: Mapping[str, str] = field(default_factory=dict)  # the roles that no file needs, each with the reason
     until_device_run: Sequence[Finding] = ()  # warnings that a passing run on a device clears
     on_precision_failure: Sequence[Finding] = ()  # advice to add if check 3 or 4 fails

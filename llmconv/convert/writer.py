@@ -12,6 +12,7 @@ import torch
 
 from llmconv import progress
 from llmconv.convert.plan import Plan, WeightFile
+from llmconv.convert.streaming import write_ranks
 from llmconv.release.manifest import FileDigest
 from llmconv.source.checkpoint import Checkpoint
 from llmconv.text.carry import carried_files
@@ -40,7 +41,8 @@ def write(plan: Plan, checkpoint: Checkpoint, folder: Path) -> dict[str, FileDig
                 digests[done.path] = future.result()
                 advance(done.size)
 
-        for file in plan.weights:
+        digests |= write_ranks([file for file in plan.weights if file.kind == "ranks"], folder, pool, advance)
+        for file in (file for file in plan.weights if file.kind != "ranks"):
             while running and (
                 len(running) >= THREADS or file.size + sum(other.size for other in running.values()) > BYTES_IN_FLIGHT
             ):

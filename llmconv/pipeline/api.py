@@ -45,6 +45,34 @@ def to_neuron(
     return convert("neuron", **locals())
 
 
+def to_nxd(
+    model: Where = ".",
+    output: Where | None = None,
+    *,
+    tp: int | None = None,
+    dtype: str | torch.dtype | None = None,
+    max_tokens: int | None = None,
+    tensor_parallel_size: int | None = None,
+    max_model_len: int | None = None,
+    batch_size: int = 1,
+    compile: bool = False,
+    instance: str | None = None,
+    nxd_python: Where | None = None,
+    revision: str | None = None,
+    tokenizer: Where | None = None,
+    check: str = "auto",
+    prompts: GivenPrompts | None = None,
+    thorough: bool = False,
+    max_kl: float | None = None,
+    repair: bool = True,
+    strict: bool = False,
+    dry_run: bool = False,
+    force: bool = False,
+) -> Report:
+    """Convert a folder or a Hub id for NxD Inference. Fails as `to_neuron` does."""
+    return convert("nxd", **locals())
+
+
 def to_deepspeed(
     model: Where = ".",
     output: Where | None = None,
@@ -92,6 +120,7 @@ def check(
     max_model_len: int | None = None,
     batch_size: int | None = None,
     neuron_python: Where | None = None,
+    nxd_python: Where | None = None,
 ) -> Report:
     """Compare an artifact, or a folder with no manifest, with its source. A failure is the report's verdict."""
     keywords = dict(locals())

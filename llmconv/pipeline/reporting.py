@@ -42,6 +42,7 @@ def conclude(checks: Report | None, source: Source, plan: Plan) -> Report:
         "options": plan.options,
         "rewrites": plan.rewrites,
         "limits": plan.limits,
+        "serve_lines": plan.serve_lines,
         "load_lines": plan.load_lines(README_FOLDER),
         "example": example(plan.load_lines, plan.text, source.checkpoint.tokenizer_files, plan.options.max_length),
     }

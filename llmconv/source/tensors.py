@@ -5,7 +5,7 @@ import mmap
 import os
 import struct
 import weakref
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import BinaryIO
 
@@ -57,6 +57,12 @@ class StoredTensor:
             else:
                 data = self._map(file, start, length)
         return torch.frombuffer(data, dtype=self.dtype).as_strided(self.shape, self.layout.strides).contiguous()
+
+    def slab(self, index: int) -> "StoredTensor":
+        """One index of the first axis, to be read without the rest."""
+        dtype, shape, strides, start = self.layout
+        layout = Layout(dtype, shape[1:], strides[1:], start + index * strides[0] * dtype.itemsize)
+        return replace(self, shape=shape[1:], layout=layout)
 
     def _map(self, file: BinaryIO | None, start: int, length: int) -> "ctypes.Array[ctypes.c_char]":
         """Private pages of the file, or blank ones. They go back to the system when the last view is dropped."""

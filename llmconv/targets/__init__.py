@@ -13,7 +13,7 @@ from llmconv.options import TARGET_OPTIONS, Options
 if TYPE_CHECKING:
     from llmconv.targets.base import Target
 
-BUILT_IN = ("neuron", "deepspeed")  # in the order that help and advice list them
+BUILT_IN = ("nxd", "neuron", "deepspeed")  # in the order that help and advice list them
 
 _BUILDERS: dict[str, Callable[[], "Target"]] = {}
 

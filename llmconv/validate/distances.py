@@ -17,7 +17,8 @@ def relative_error(found: Tensor, expected: Tensor, scale: Tensor | None = None)
 
 
 def logit_error(found: Tensor, expected: Tensor, scale: Tensor | None = None) -> Tensor:
-    """The same after taking out each token's mean, which softmax does not see."""
+    """The same after taking out each token's mean, which softmax does not see. A padded vocabulary is cut."""
+    found = found[..., : expected.shape[-1]]
     return relative_error(centred(found), centred(expected), None if scale is None else centred(scale))
 
 
@@ -26,9 +27,13 @@ def centred(logits: Tensor) -> Tensor:
 
 
 def kl_divergence(found: Tensor, source: Tensor) -> Tensor:
-    """For each token, the KL divergence of `found` from `source`, both of them logits."""
+    """For each token, the KL divergence of `found` from `source`, both of them logits.
+
+    What a padded vocabulary's extra tokens take of the probability is lost to the real ones, and so counts.
+    """
     expected = source.log_softmax(-1)
-    divergence = (expected.exp() * (expected - found.log_softmax(-1))).sum(-1).clamp(min=0)
+    real = found.log_softmax(-1)[..., : source.shape[-1]]
+    divergence = (expected.exp() * (expected - real)).sum(-1).clamp(min=0)
     return torch.where(found.isfinite().all(-1), divergence, inf).nan_to_num(nan=inf, posinf=inf)
 
 

@@ -140,7 +140,7 @@ class LayerwiseComparison:
                 approximated = hidden if self.substitution and probe.every_layer else None
                 self.states.append(ProbeState(probe, end_to_end or probe.every_layer, hidden, approximated, None))
 
-        place, spec, exact = Place(stage="embedding"), self.emulator.spec, Arithmetic(torch.float32)
+        place, exact = Place(stage="embedding"), Arithmetic(torch.float32)
         with self._loading(place), self.reference.embedding(self.rounding) as embed:
             non_layer = self.emulator.load_non_layer("embedding")
             for state in self.states:
@@ -149,20 +149,20 @@ class LayerwiseComparison:
                     state.artifact = self.emulator.embed(
                         non_layer, probe.ids, probe.positions, self.emulator.arithmetic()
                     )
-            # Every row of both tables, whichever tokens the probes use.
-            limit = self.emulator.options.max_length
+            # Every row of both tables, whichever tokens the probes use. A padded vocabulary has more.
+            vocab, limit = self.reference.model.config.vocab_size, self.emulator.options.max_length
             if None in self.rewritten_layers:
                 non_layer = self.unrounded.load_non_layer("embedding")
-            everything = torch.arange(max(spec.vocab, limit), device=self.emulator.device)[None]
+            everything = torch.arange(max(vocab, limit), device=self.emulator.device)[None]
             errors = [
                 relative_error(
-                    self.unrounded.embed(non_layer, n % spec.vocab, n % limit, exact),
-                    self._as_held(embed(n % spec.vocab, n % limit)),
+                    self.unrounded.embed(non_layer, n % vocab, n % limit, exact),
+                    self._as_held(embed(n % vocab, n % limit)),
                 )
                 for n in everything.split(TOKENS_AT_A_TIME, 1)
             ]
             self.measures.embedding = StageComparison(place)
-            table = Probe("table", everything % spec.vocab, torch.ones_like(everything, dtype=torch.bool), 1)
+            table = Probe("table", everything % vocab, torch.ones_like(everything, dtype=torch.bool), 1)
             self.measures.embedding.include(table, torch.cat(errors, 1))
         self._note_non_finite(place)
 

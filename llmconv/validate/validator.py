@@ -60,7 +60,7 @@ def _check(tested: ArtifactUnderTest, check_options: CheckOptions, report: Repor
         report.findings.append(finding("sizes-differ", "error", "structure", report.not_checked[-1]))
         return None
 
-    texts, traits = Texts(checkpoint.tokenizer_files, wanted.vocab), emulator.traits
+    texts, traits = Texts(checkpoint.tokenizer_files, tested.source.model.spec.vocab), emulator.traits
     embedding = tested.source.model.non_layer["embed.weight"]
     service = service_tokens(checkpoint, embedding.load(embedding.dtype), check_options.prompts)
     boundaries = [*traits.boundaries, *filter(None, set(wanted.windows))]
