@@ -11,7 +11,7 @@ from llmconv.report import Report
 from llmconv.targets.planning import open_emulator
 from llmconv.validate.artifact import ArtifactUnderTest
 from llmconv.validate.judgement import LARGE_SCORE, blames_scores
-from llmconv.validate.layerwise import run_layer
+from llmconv.validate.layer_check import run_layer
 from llmconv.validate.measures import Measures
 from llmconv.validate.probes import Texts, calibration_probe
 

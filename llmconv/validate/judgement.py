@@ -102,7 +102,7 @@ def _logic(measures: Measures, emulator: Emulator) -> Iterator[Finding]:
 
 
 def _peak(layer: LayerMeasures, emulator: Emulator) -> float:
-    return max(layer.peak, layer.scores.peak if emulator.traits.half_scores else 0, 1e-30)
+    return layer.largest(emulator.traits.half_scores)
 
 
 def _peak_text(layer: LayerMeasures, emulator: Emulator) -> tuple[str, Place]:

@@ -5,33 +5,36 @@ It only measures. `judgement.py` turns the measurements into findings.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
-from math import inf
+from dataclasses import dataclass, field
+from functools import cached_property
+from math import isfinite
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from llmconv import progress
+from llmconv.dtypes import F16_MAX
 from llmconv.emulation.arithmetic import Arithmetic
-from llmconv.emulation.attention import ScoreRange, Step
-from llmconv.emulation.emulator import Emulator, LayerState
+from llmconv.emulation.attention import ScoreRange
+from llmconv.emulation.emulator import Emulator
 from llmconv.errors import ArtifactError
+from llmconv.options import HALF_RATIO_LIMIT, MIN_HEADROOM
 from llmconv.reference.model import Reference
-from llmconv.reference.modes import HalfMode, ScoreJitter, jittered
+from llmconv.reference.modes import jittered
 from llmconv.reference.outputs import LayerOutputs
 from llmconv.reference.rounding import Rounding, Substitution
 from llmconv.report import Place
 from llmconv.validate import routing
 from llmconv.validate.distances import Divergence, centred, logit_error, relative_error
-from llmconv.validate.logic import StageComparison
+from llmconv.validate.layer_check import TOKENS_AT_A_TIME, LayerCheck, ReferenceResult, run_layer
+from llmconv.validate.logic import LEAST_THRESHOLD, StageComparison
 from llmconv.validate.measures import LayerMeasures, Measures
 from llmconv.validate.probes import Probe
+from llmconv.validate.sampling import layer_sample, spread_by_norm
 
-TOKENS_AT_A_TIME = 1024
 LOGITS_AT_A_TIME = 2**24
-LEAST_FOR_MEDIAN = 12  # tokens in a row
-LEAST_UPDATE = 2**-6  # of a layer's output; a smaller update's error is all in the rounding of the residual
+HEAD_SAMPLE = 48  # tokens; each one meets every row of the head
 
 
 @dataclass
@@ -47,41 +50,6 @@ class ProbeState:
 
 
 @dataclass
-class ReferenceResult:
-    """What the source's layer makes of one probe, with its weights rounded as the artifact's are."""
-
-    state: ProbeState
-    hidden: Tensor
-    outputs: LayerOutputs
-    attention_noise: Tensor
-    mlp_noise: Tensor
-    mlp_size: Tensor  # what the MLP's errors are relative to
-    half: LayerOutputs | None  # the source layer's own result at the artifact's dtype
-    routing_margin: Tensor | None = None  # the emulator's, in f32
-
-
-def run_layer(
-    emulator: Emulator,
-    weights: Any,
-    index: int,
-    probe: Probe,
-    hidden: Tensor,
-    arithmetic: Arithmetic,
-    scores: ScoreRange | None = None,
-    attention: Tensor | None = None,
-) -> LayerOutputs:
-    """Runs a probe through one of the emulator's layers, TOKENS_AT_A_TIME at a time."""
-    layer_state, parts = LayerState(scores=scores), []
-    for start in range(0, hidden.shape[1], TOKENS_AT_A_TIME):
-        part = slice(start, start + TOKENS_AT_A_TIME)
-        step = Step(probe.mask[:, : part.stop], start, probe.prompt_length)
-        given = None if attention is None else attention[:, part]
-        parts.append(emulator.layer(weights, index, hidden[:, part], step, arithmetic, layer_state, given))
-    columns = zip(*(vars(emulated).values() for emulated in parts), strict=True)
-    return LayerOutputs(*(None if column[0] is None else torch.cat(column, 1) for column in columns))  # type: ignore[arg-type]
-
-
-@dataclass
 class LayerwiseComparison:
     """One pass of the probes up through both models."""
 
@@ -92,8 +60,13 @@ class LayerwiseComparison:
     rounding: Rounding
     substitution: Substitution
     centred_residual: bool = False  # the artifact's hidden states are the source's, less each token's mean
+    sampling: bool = False  # checks 2 and 3 take a sample of the tokens, after the first layer of each kind
     measures: Measures = field(default_factory=Measures)
     states: list[ProbeState] = field(default_factory=list)
+
+    @cached_property
+    def _check(self) -> LayerCheck:
+        return LayerCheck(self.reference, self.emulator, self.unrounded, self.substitution, self.centred_residual)
 
     def run(self, probes: list[Probe], end_to_end: bool) -> Measures:
         """Measures every stage. With `end_to_end`, even a probe that is not checked at every layer reaches the head."""
@@ -126,13 +99,6 @@ class LayerwiseComparison:
             for state in self.states:
                 state.artifact = None
 
-    def _as_held(self, hidden: Tensor) -> Tensor:
-        """One of the source's hidden states, or an update to it, as the artifact should hold it."""
-        return centred(hidden) if self.centred_residual else hidden
-
-    def _held_outputs(self, outputs: LayerOutputs) -> LayerOutputs:
-        return replace(outputs, attention=self._as_held(outputs.attention), output=self._as_held(outputs.output))
-
     def _embedding(self, probes: list[Probe], end_to_end: bool) -> None:
         with self.reference.embedding() as embed:
             for probe in probes:
@@ -150,14 +116,15 @@ class LayerwiseComparison:
                         non_layer, probe.ids, probe.positions, self.emulator.arithmetic()
                     )
             # Every row of both tables, whichever tokens the probes use. A padded vocabulary has more.
-            vocab, limit = self.reference.model.config.vocab_size, self.emulator.options.max_length
+            vocab = self.reference.model.config.vocab_size
+            limit = self.emulator.options.max_length if self.emulator.spec.positions == "learned" else 1
             if None in self.rewritten_layers:
                 non_layer = self.unrounded.load_non_layer("embedding")
             everything = torch.arange(max(vocab, limit), device=self.emulator.device)[None]
             errors = [
                 relative_error(
                     self.unrounded.embed(non_layer, n % vocab, n % limit, exact),
-                    self._as_held(embed(n % vocab, n % limit)),
+                    self._check.as_held(embed(n % vocab, n % limit)),
                 )
                 for n in everything.split(TOKENS_AT_A_TIME, 1)
             ]
@@ -167,43 +134,98 @@ class LayerwiseComparison:
         self._note_non_finite(place)
 
     def _layer(self, index: int, first_of_its_kind: bool) -> None:
-        reference = self.reference
+        reference, check = self.reference, self._check
         passing = [state for state in self.states if state.end_to_end or first_of_its_kind]
+        checked = [state for state in passing if state.probe.every_layer or first_of_its_kind]
+        inputs = [(state.probe, state.source) for state in checked]
+        sample = None
+        if self.sampling and not first_of_its_kind:
+            sample = layer_sample(inputs, self.emulator.traits.left_padding)
+
         with reference.loaded(index):
-            untouched = [reference.layer(index, state.source, state.probe.mask) for state in passing]
-            for state in passing:
-                if state.approximated is not None:
-                    state.approximated = reference.layer(
-                        index, state.approximated, state.probe.mask, self.substitution
-                    ).output
-            altered = reference.round_layer(index, self.rounding) or bool(self.substitution)
+            untouched = {state.probe: self._advance_source(index, state) for state in passing}
+            if reference.round_layer(index, self.rounding) or self.substitution:
+                untouched.clear()
+            with_noise = not sample or self._needs_noise()
+            chosen = [sample, *(each for each in inputs if each[0].prompt_number)] if sample else inputs
             references = [
-                self._reference_result(index, state, None if altered else outputs)
-                for state, outputs in zip(passing, untouched, strict=True)
-                if state.probe.every_layer or first_of_its_kind
+                check.expected(index, probe, hidden, untouched.get(probe), with_noise) for probe, hidden in chosen
             ]
-        for state, outputs in zip(passing, untouched, strict=True):
-            state.source = outputs.output
         del untouched
 
         with self._loading(Place(stage="attention", layer=index)):
-            weights = self.unrounded.load_layer(index)
-            measures = self.measures.layers[index] = self._logic(index, weights, references)
-            if index in self.rewritten_layers:
-                del weights
-                weights = self.emulator.load_layer(index)
-            measures.half_ratio = self._half_ratio(index, weights, references)
-            self._advance_artifact(index, weights, passing, references)
+            measures, weights = self._measure(index, references)
+            scores, peak = self._advance_artifact(index, weights, passing, references)
+            del weights, references
+            if sample:
+                self.measures.sampled = True
+                measures.include(scores, peak)
+            # Once a layer has failed, the verdict and the first fault are known, and a sample is enough for the rest.
+            overflowed = not isfinite(peak + scores.peak)
+            if sample and not self._has_failed(index) and (overflowed or self._in_doubt(measures, checked)):
+                with reference.loaded(index):
+                    reference.round_layer(index, self.rounding)
+                    references = [check.expected(index, probe, hidden, None, True) for probe, hidden in inputs]
+                self._measure(index, references)
         self._note_non_finite(Place(stage="mlp", layer=index))
+
+    def _advance_source(self, index: int, state: ProbeState) -> LayerOutputs:
+        probe = state.probe
+        outputs = self.reference.layer(index, state.source, probe.mask, slots=probe.slots)
+        state.source = outputs.output
+        if state.approximated is not None:
+            state.approximated = self.reference.layer(index, state.approximated, probe.mask, self.substitution).output
+        return outputs
+
+    def _measure(self, index: int, references: list[ReferenceResult]) -> tuple[LayerMeasures, Any]:
+        """Records checks 2 and 3 for a layer. Returns them, and the artifact's weights."""
+        weights = self.unrounded.load_layer(index)
+        measures = self.measures.layers[index] = self._check.logic(index, weights, references)
+        if index in self.rewritten_layers:
+            del weights
+            weights = self.emulator.load_layer(index)
+        measures.half_ratio = self._check.half_ratio(index, weights, references)
+        return measures, weights
+
+    def _needs_noise(self) -> bool:
+        """A stage's noise only matters above the least threshold, which most models' errors never come near."""
+        return any(not stage.error < LEAST_THRESHOLD / 4 for stage in self.measures.stages())
+
+    def _has_failed(self, before: int) -> bool:
+        f16, traits = self.emulator.options.dtype == "f16", self.emulator.traits
+        return any(
+            layer.attention.failed
+            or layer.mlp.failed
+            or (layer.half_ratio or 0) > HALF_RATIO_LIMIT
+            or (f16 and layer.largest(traits.half_scores) > F16_MAX)
+            for index, layer in self.measures.layers.items()
+            if index < before
+        )
+
+    def _in_doubt(self, layer: LayerMeasures, checked: list[ProbeState]) -> bool:
+        """Whether a sample, or any token on its way end to end, came near enough to a limit to call for all tokens."""
+        dtype, traits = self.emulator.options.dtype, self.emulator.traits
+        return (
+            layer.attention.failed
+            or layer.mlp.failed
+            or (dtype != "f32" and (layer.half_ratio is None or not layer.half_ratio < HALF_RATIO_LIMIT * 2 / 3))
+            or (dtype == "f16" and layer.largest(traits.half_scores) > F16_MAX / MIN_HEADROOM)
+            or layer.scores.lowest_best < traits.mask_fill / MIN_HEADROOM
+            or any(s.artifact is None or not s.artifact[s.probe.mask].isfinite().all() for s in checked)
+        )
 
     def _advance_artifact(
         self, index: int, weights: Any, passing: list[ProbeState], references: list[ReferenceResult]
-    ) -> None:
-        """Takes the emulator's own hidden states through the layer, at the real dtype."""
-        arithmetic, margins = self.emulator.arithmetic(), {}
+    ) -> tuple[ScoreRange, float]:
+        """Takes the emulator's own hidden states through the layer, at the real dtype.
+
+        Returns the range of the scores, and the largest other value.
+        """
+        arithmetic, scores, margins = self.emulator.arithmetic(), ScoreRange(), {}
+        arithmetic.watch = True
         for state in passing:
             if state.artifact is not None:
-                emulated = run_layer(self.emulator, weights, index, state.probe, state.artifact, arithmetic)
+                emulated = run_layer(self.emulator, weights, index, state.probe, state.artifact, arithmetic, scores)
                 state.artifact = emulated.output
                 if emulated.routing_margin is not None:
                     margins[state.probe] = emulated.routing_margin
@@ -213,96 +235,22 @@ class LayerwiseComparison:
         moved = [
             (margins[probe] - expected.routing_margin)[probe.mask].abs().nan_to_num(0, 0)
             for expected in references
-            if (probe := expected.state.probe) in margins and expected.routing_margin is not None
+            if (probe := expected.probe) in margins and expected.routing_margin is not None
         ]
         drift = float(torch.cat(moved).median()) if moved else 0.0
         for state in passing:
             if state.probe in margins:
                 ties = routing.tied(margins[state.probe], arithmetic.dtype, drift)
                 state.ties = ties if state.ties is None else state.ties | ties
-
-    def _reference_result(self, index: int, state: ProbeState, outputs: LayerOutputs | None) -> ReferenceResult:
-        def run(hidden: Tensor, **changes: Any) -> LayerOutputs:
-            return self.reference.layer(index, hidden, state.probe.mask, self.substitution, **changes)
-
-        hidden = state.source
-        outputs = outputs or run(hidden)
-        moved_input, moved_attention = jittered(hidden), jittered(outputs.attention)
-        moved = run(moved_input, mode=ScoreJitter(), attention=moved_attention)
-        assert outputs.mlp is not None
-        size = torch.maximum(outputs.mlp.norm(dim=-1), LEAST_UPDATE * outputs.output.norm(dim=-1))[..., None]
-        # The MLP is judged by the layer's output, so its noise is all that moves there but the jitter itself.
-        unmoved = outputs.output - hidden - outputs.attention
-        mlp_noise = relative_error(moved.output - moved_input - moved_attention, unmoved, size)
-
-        half, dtype = None, self.emulator.arithmetic().dtype
-        for half_scores in dict.fromkeys([self.emulator.traits.half_scores, False]) if dtype != torch.float32 else ():
-            half = run(hidden, mode=HalfMode(dtype, half_scores))
-            if half.output[state.probe.mask].isfinite().all():
-                break
-        attention_noise = relative_error(moved.attention, outputs.attention)
-        hidden, outputs, half = self._as_held(hidden), self._held_outputs(outputs), half and self._held_outputs(half)
-        return ReferenceResult(state, hidden, outputs, attention_noise, mlp_noise, size, half)
-
-    def _logic(self, index: int, weights: Any, references: list[ReferenceResult]) -> LayerMeasures:
-        stages = (
-            StageComparison(Place(stage="attention", layer=index)),
-            StageComparison(Place(stage="mlp", layer=index)),
-        )
-        measures, exact = LayerMeasures(*stages), Arithmetic(torch.float32, watch=True)
-        head_errors = []
-        for expected in references:
-            probe, outputs = expected.state.probe, expected.outputs
-            emulated = run_layer(
-                self.unrounded, weights, index, probe, expected.hidden, exact, measures.scores, outputs.attention
-            )
-            measures.attention.include(
-                probe, relative_error(emulated.attention, outputs.attention), expected.attention_noise
-            )
-            margin = expected.routing_margin = emulated.routing_margin
-            decided = None if margin is None else ~routing.tied(margin, torch.float32)
-            errors = relative_error(emulated.output, outputs.output, expected.mlp_size)
-            measures.mlp.include(probe, errors, expected.mlp_noise, decided)
-            found, wanted = (
-                c[probe.mask].unflatten(-1, (self.emulator.spec.heads, -1)) for c in (emulated.context, outputs.context)
-            )
-            head_errors.append(relative_error(found, wanted, wanted.flatten(1)[:, None]).amax(0))
-        measures.attention.head_errors = torch.stack(head_errors).amax(0)
-        measures.peak = exact.peak
-        return measures
-
-    def _half_ratio(self, index: int, weights: Any, references: list[ReferenceResult]) -> float | None:
-        """The worst row's median error over the source's, or None if no row could be compared.
-
-        Worst tokens are useless here: honest ones reach 0.7.
-        """
-        arithmetic, ratios = self.emulator.arithmetic(), []
-        for expected in references:
-            if expected.half is None:
-                continue
-            probe = expected.state.probe
-            emulated = run_layer(self.emulator, weights, index, probe, arithmetic.round(expected.hidden), arithmetic)
-            if not emulated.output[probe.mask].isfinite().all():
-                return inf
-            errors, own_errors = (_half_errors(each, expected, arithmetic.dtype) for each in (emulated, expected.half))
-            # A source layer that adds almost nothing rounds nothing, where ranks round their shares of the residual.
-            wanted = expected.outputs.output
-            least = (arithmetic.round(wanted) - wanted).norm(dim=-1)
-            for found, own, real in zip(errors, torch.maximum(own_errors, least), probe.mask, strict=True):
-                baseline = float(own[real].median())
-                if real.sum() >= min(LEAST_FOR_MEDIAN, self.emulator.options.max_length) and baseline < inf:
-                    ratios.append(float(found[real].median()) / max(baseline, 1e-30))
-        return max(ratios, default=None)
+        return scores, arithmetic.peak
 
     def _head(self) -> None:
-        place, exact = Place(stage="head"), Arithmetic(torch.float32)
-        head, precision, approximation, offsets = StageComparison(place), Divergence(), Divergence(), []
+        place = Place(stage="head")
+        precision, approximation, offsets = Divergence(), Divergence(), []
         chunk = max(1, LOGITS_AT_A_TIME // self.emulator.spec.vocab)
         with self._loading(place), self.heads() as (source_head, emulated_head):
-            non_layer = self.unrounded.load_non_layer("head")
             for state in (state for state in self.states if state.end_to_end):
                 probe = state.probe
-                errors, noise = (torch.zeros_like(probe.mask, dtype=torch.float32) for _ in range(2))
                 own = Divergence()
                 for tokens in probe.mask.nonzero().split(chunk):
                     where = tuple(tokens.T)
@@ -318,32 +266,28 @@ class LayerwiseComparison:
                         approximation.include(
                             source_head(state.approximated[where], substitution=self.substitution), source, positions
                         )
-                    if probe.every_layer:
-                        wanted = source_head(hidden, self.rounding, self.substitution)
-                        found = self.unrounded.logits(non_layer, self._as_held(hidden), exact)
-                        errors[where] = logit_error(found, wanted)
-                        noise[where] = logit_error(
-                            source_head(jittered(hidden), self.rounding, self.substitution), wanted
-                        )
-                head.include(probe, errors, noise)
                 precision.extend(own)
                 if probe.prompt_number and state.artifact is not None:
                     self.measures.prompts[probe.prompt_number] = own.precision()
-            self.measures.head = head
+            self.measures.head = self._head_logic(place, source_head, chunk)
             self.measures.logit_offset = float(torch.cat(offsets).nanmedian())  # a zero embedding can give 0 / 0
             self.measures.precision = None if self.measures.unloadable else precision.precision()
             self.measures.approximation = approximation.precision() if self.substitution else None
 
+    def _head_logic(self, place: Place, source_head: Callable[..., Tensor], chunk: int) -> StageComparison:
+        tokens = torch.cat([state.source[state.probe.mask] for state in self.states if state.probe.every_layer])
+        if self.sampling:
+            tokens = spread_by_norm(tokens, HEAD_SAMPLE)
+        head, non_layer = StageComparison(place), self.unrounded.load_non_layer("head")
+        for hidden in tokens.split(chunk):
+            both = source_head(torch.cat([hidden, jittered(hidden)]), self.rounding, self.substitution)
+            wanted, moved = both.chunk(2)
+            found = self.unrounded.logits(non_layer, self._check.as_held(hidden), Arithmetic(torch.float32))
+            every = torch.ones(1, len(hidden), dtype=torch.bool, device=hidden.device)
+            errors, noise = logit_error(found, wanted)[None], logit_error(moved, wanted)[None]
+            head.include(Probe("head", every.long(), every, 1), errors, noise)
+        return head
+
     def _note_non_finite(self, place: Place) -> None:
         if any(s.artifact is not None and not s.artifact[s.probe.mask].isfinite().all() for s in self.states):
             self.measures.first_non_finite = self.measures.first_non_finite or place
-
-
-def _half_errors(half: LayerOutputs, expected: ReferenceResult, dtype: torch.dtype) -> Tensor:
-    """For each token, the length of the error in what the layer adds. Where experts tie, only attention counts."""
-    hidden, outputs = expected.hidden, expected.outputs
-    errors = ((half.output - hidden.to(dtype).float()) - (outputs.output - hidden)).norm(dim=-1)
-    if expected.routing_margin is not None:
-        ties = routing.tied(expected.routing_margin, dtype)
-        errors = torch.where(ties, (half.attention - outputs.attention).norm(dim=-1), errors)
-    return errors.nan_to_num(nan=inf, posinf=inf)

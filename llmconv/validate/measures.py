@@ -1,6 +1,7 @@
 """What the layerwise comparison measured."""
 
 from dataclasses import dataclass, field
+from math import isfinite
 
 from llmconv.emulation.attention import ScoreRange
 from llmconv.errors import ArtifactError
@@ -18,6 +19,15 @@ class LayerMeasures:
     peak: float = 0.0  # the largest value that the runtime stores, scores aside
     half_ratio: float | None = None
 
+    def largest(self, with_scores: bool) -> float:
+        return max(self.peak, self.scores.peak if with_scores else 0, 1e-30)
+
+    def include(self, scores: ScoreRange, peak: float) -> None:
+        """Takes in the sizes that other tokens reached. Values that overflowed in an earlier layer say nothing."""
+        if isfinite(scores.peak) and isfinite(peak):
+            self.peak, self.scores.peak = max(self.peak, peak), max(self.scores.peak, scores.peak)
+            self.scores.lowest_best = min(self.scores.lowest_best, scores.lowest_best)
+
 
 @dataclass
 class Measures:
@@ -31,6 +41,7 @@ class Measures:
     precision: Precision | None = None
     prompts: dict[int, Precision] = field(default_factory=dict)  # on each of the user's, by number
     approximation: Precision | None = None  # the source with the allowed substitutions, against itself without
+    sampled: bool = False  # in some layer, checks 2 and 3 took only a sample of the tokens
     logit_offset: float = 0.0  # the size of the part that all of a token's logits share, over that of the rest
 
     def stages(self) -> list[StageComparison]:

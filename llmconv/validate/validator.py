@@ -10,7 +10,7 @@ from llmconv import progress
 from llmconv.emulation.emulator import Emulator
 from llmconv.errors import ArtifactError, MachineError
 from llmconv.options import Level
-from llmconv.reference.proof import open_reference
+from llmconv.reference.proof import open_reference, skips_slots
 from llmconv.report import Finding, Place, Report
 from llmconv.targets.planning import open_emulator
 from llmconv.targets.runtime import RealRuntime, Run
@@ -23,7 +23,8 @@ from llmconv.validate.layerwise import LayerwiseComparison
 from llmconv.validate.levels import check_device, choose_level, real_runtime
 from llmconv.validate.measures import Measures
 from llmconv.validate.options import CheckOptions
-from llmconv.validate.probes import Texts, build_probes
+from llmconv.validate.probes import PROSE_TOKENS, Texts, build_probes
+from llmconv.validate.sampling import SAMPLE_END, thinned
 from llmconv.validate.service import service_tokens
 from llmconv.validate.settings import allowed_substitution, check_settings
 from llmconv.validate.side_files import check_config, check_side_files
@@ -73,6 +74,13 @@ def _check(tested: ArtifactUnderTest, check_options: CheckOptions, report: Repor
     elif level == "emulator":
         probes = build_probes(texts, options.max_length, traits, service, real=False)
 
+    # ALiBi grows with the position and is added in half precision, so there precision falls along the row.
+    end_to_end = level != "emulator" or (wanted.positions == "alibi" and options.dtype != "f32")
+    sparse = not check_options.thorough and wanted.positions != "alibi" and skips_slots(checkpoint.config)
+    probes = [probe.to(device) for probe in probes]
+    if sparse and not end_to_end:
+        probes = [thinned(p, boundaries) if p.length > PROSE_TOKENS and not p.every_layer else p for p in probes]
+
     rounding = tested.rounding or traits.rounding
     overrides = tested.unrounded(right, rounding)
     substitution = allowed_substitution(wanted, emulator)
@@ -84,10 +92,9 @@ def _check(tested: ArtifactUnderTest, check_options: CheckOptions, report: Repor
         rounding,
         substitution,
         centred_residual=(tested.source.model.spec.norm, wanted.norm) == ("layer", "rms"),
+        sampling=sparse and not wanted.experts,  # a sample would leave most experts out
     )
-    # ALiBi grows with the position and is added in half precision, so there precision falls along the row.
-    end_to_end = level != "emulator" or (wanted.positions == "alibi" and options.dtype != "f32")
-    measures = comparison.run([probe.to(device) for probe in probes], end_to_end)
+    measures = comparison.run(probes, end_to_end)
     report.evidence.append("emulator")
     explained = {f.place.layer for f in report.findings if f.place}
     for place, error in measures.unloadable:
@@ -178,6 +185,16 @@ def _not_checked(comparison: LayerwiseComparison, evidence: list[Level], has_tex
     longest = max(probe.ids.shape[1] for probe in probes if probe.every_layer)
     if longest < options.max_length:
         yield f"Past {longest} tokens, layer-by-layer checks ran only on the first layer of each kind: use --thorough."
+    if comparison.measures.sampled:
+        yield (
+            f"After the first layer of each kind, checks 2 and 3 took a sample of {4 * SAMPLE_END} tokens, and all "
+            "tokens only where a value came near a limit: use --thorough."
+        )
+    for probe in (probe for probe in probes if probe.slots is not None):
+        yield (
+            f"The probe '{probe.name}' held {probe.ids.shape[1]:,} of its {probe.length:,} positions: the first and "
+            "last, some evenly spaced, and both sides of every window and bucket. For all of them, use --thorough."
+        )
     if max(state.probe.ids.shape[1] for state in comparison.states if state.end_to_end) < options.max_length:
         yield f"End-to-end precision past {longest} tokens: use --thorough."
     if options.max_length > (traits.longest_prompt or options.max_length):

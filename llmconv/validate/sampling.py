@@ -1,0 +1,53 @@
+"""Fewer tokens for checks 2 and 3, chosen to provoke whatever all of them would."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from llmconv.validate.probes import BEFORE_LONG_DECODING, DECODED, Probe
+
+SAMPLE_END = 8  # slots at each end of a layer's sample
+SAMPLE_PADS = 2
+LEADING = 64  # slots at the start of a thinned row. A window's edge shows when a far token stops seeing them.
+AROUND = 8  # slots on each side of a boundary
+SPREAD = 32  # slots evenly over a thinned row
+
+
+def thinned(probe: Probe, boundaries: Iterable[int]) -> Probe:
+    """A long unpadded row, cut to its start, both sides of each boundary, evenly spaced slots and its end."""
+    length, device = probe.length, probe.ids.device
+    leading = probe.prompt_length + DECODED if probe.prompt_length <= BEFORE_LONG_DECODING else LEADING
+    kept = {*range(leading), *range(0, length, max(1, length // SPREAD))}
+    kept |= {slot for edge in (*boundaries, probe.prompt_length) for slot in range(edge - AROUND, edge + AROUND)}
+    kept |= set(range(length - AROUND, length))
+    slots = torch.tensor(sorted(slot for slot in kept if 0 <= slot < length), device=device)
+    if len(slots) == length:
+        return probe
+    prompt_length = int((slots < probe.prompt_length).sum())
+    return replace(probe, ids=probe.ids[:, slots], mask=probe.mask[:, slots], prompt_length=prompt_length, slots=slots)
+
+
+def layer_sample(inputs: Sequence[tuple[Probe, Tensor]], left_padding: bool) -> tuple[Probe, Tensor] | None:
+    """Two rows that stand for all the probes at one layer, with their hidden states. None if the probes are as short.
+
+    Each row is a prompt at the first slots of the first probe, and decoding at its last. The second row is padded,
+    and holds other probes' hidden states, from the smallest to the largest.
+    """
+    (first, hidden), width = inputs[0], 2 * SAMPLE_END
+    if first.length <= 2 * width:
+        return None
+    slots = torch.arange(width, device=hidden.device)
+    slots[SAMPLE_END:] += first.length - width
+    mask = torch.ones(2, width, dtype=torch.bool, device=hidden.device)
+    mask[1, : SAMPLE_PADS * left_padding] = False
+    others = spread_by_norm(torch.cat([states[probe.mask] for probe, states in inputs]), width).flip(0)
+    probe = Probe("sample", first.ids[:1, slots].expand(2, -1), mask, SAMPLE_END, slots=slots)
+    return probe, torch.stack([hidden[0, slots], others.roll(SAMPLE_PADS, 0)])
+
+
+def spread_by_norm(tokens: Tensor, count: int) -> Tensor:
+    """`count` of these hidden states, evenly from the smallest to the largest."""
+    ranks = torch.linspace(0, len(tokens) - 1, count, device=tokens.device).round().long()
+    return tokens[tokens.norm(dim=-1).argsort()[ranks]]

@@ -1,0 +1,83 @@
+"""Fewer tokens still find what all of them would."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+import llmconv
+from llmconv.emulation import decoder
+from llmconv.emulation.attention import Step, rotary_terms
+from llmconv.targets.deepspeed.emulator import DeepSpeedEmulator
+from llmconv.targets.neuron.emulator import NeuronEmulator
+from llmconv.validate.layer_check import LayerCheck
+from tests.converting import codes
+
+LONG, WINDOW = 2**17, 40_000
+
+
+@pytest.fixture
+def long_model(tiny_source):
+    return tiny_source("mistral", max_position_embeddings=LONG, sliding_window=WINDOW)
+
+
+def test_a_long_row_is_thinned_and_the_report_says_so(long_model, convert):
+    report = convert(long_model, "neuron", 2, "f16", LONG)
+    assert (report.verdict, report.thorough) == ("pass", False)
+    assert any("of its 131,072 positions" in gap for gap in report.not_checked)
+    assert any("a sample of 32 tokens" in gap for gap in report.not_checked)
+
+
+@pytest.mark.parametrize("error", [-1, 1])
+def test_a_far_window_that_is_one_token_off_fails(error, long_model, convert, monkeypatch):
+    distances = Step.distances
+
+    def misjudged(step, low, high):
+        back = distances(step, low, high)
+        return back + error * (back > WINDOW // 2)
+
+    monkeypatch.setattr(Step, "distances", misjudged)
+    report = convert(long_model, "neuron", 2, "f16", LONG)
+    assert report.first_fault == llmconv.Place(stage="attention", layer=0)
+
+
+def test_positions_that_half_precision_cannot_hold_fail(long_model, convert, monkeypatch):
+    rotated = NeuronEmulator._rotated
+
+    def with_half_positions(self, heads, step, arithmetic):
+        with monkeypatch.context() as patch:
+            patch.setattr(decoder, "rotary_terms", lambda r, slots: rotary_terms(r, slots.to(arithmetic.dtype)))
+            return rotated(self, heads, step, arithmetic)
+
+    monkeypatch.setattr(NeuronEmulator, "_rotated", with_half_positions)
+    assert codes(convert(long_model, "neuron", 2, "f16", 8192), "error") == {"half-error"}
+
+
+def test_a_token_outside_the_sample_that_nears_f16s_limit_warns(tiny_source, convert, monkeypatch):
+    layer = DeepSpeedEmulator.layer
+
+    def peaking(self, weights, index, hidden, step, arithmetic, *rest):
+        if index == 1 and (step.slots() == 100).any():
+            arithmetic.round(torch.tensor([3e4]))
+        return layer(self, weights, index, hidden, step, arithmetic, *rest)
+
+    monkeypatch.setattr(DeepSpeedEmulator, "layer", peaking)
+    assert codes(convert(tiny_source("gpt2"), "deepspeed", 2, "f16"), "warning") == {"f16-headroom"}
+
+
+def test_a_fault_in_a_later_layer_is_confirmed_on_all_tokens(tiny_source, convert, monkeypatch):
+    layer, logic, seen = DeepSpeedEmulator.layer, LayerCheck.logic, []
+
+    def faulty(self, weights, index, *rest):
+        outputs = layer(self, weights, index, *rest)
+        return replace(outputs, output=outputs.output * (1 + 1e-3 * (index == 2)))
+
+    def watched(self, index, weights, references):
+        seen.append((index, references[0].probe.name))
+        return logic(self, index, weights, references)
+
+    monkeypatch.setattr(DeepSpeedEmulator, "layer", faulty)
+    monkeypatch.setattr(LayerCheck, "logic", watched)
+    report = convert(tiny_source("llama", num_hidden_layers=3), "deepspeed", 2, "f16")
+    assert report.first_fault == llmconv.Place(stage="mlp", layer=2)
+    assert seen == [(0, "prose"), (1, "sample"), (2, "sample"), (2, "prose")]
