@@ -262,11 +262,13 @@ class LayerwiseComparison:
                         own.include(logits, source, positions)
                         if not logits.isfinite().all():
                             self.measures.first_non_finite = self.measures.first_non_finite or place
-                    if state.approximated is not None:
+                    if state.approximated is not None and not probe.emulator_only:
                         approximation.include(
                             source_head(state.approximated[where], substitution=self.substitution), source, positions
                         )
-                precision.extend(own)
+                # Rows of special tokens are no text, so they count only by not being finite.
+                if not probe.emulator_only or own.precision().mean_kl is None:
+                    precision.extend(own)
                 if probe.prompt_number and state.artifact is not None:
                     self.measures.prompts[probe.prompt_number] = own.precision()
             self.measures.head = self._head_logic(place, source_head, chunk)
@@ -275,7 +277,8 @@ class LayerwiseComparison:
             self.measures.approximation = approximation.precision() if self.substitution else None
 
     def _head_logic(self, place: Place, source_head: Callable[..., Tensor], chunk: int) -> StageComparison:
-        tokens = torch.cat([state.source[state.probe.mask] for state in self.states if state.probe.every_layer])
+        states = [state for state in self.states if state.probe.every_layer and not state.probe.emulator_only]
+        tokens = torch.cat([state.source[state.probe.mask] for state in states])
         if self.sampling:
             tokens = spread_by_norm(tokens, HEAD_SAMPLE)
         head, non_layer = StageComparison(place), self.unrounded.load_non_layer("head")

@@ -25,9 +25,12 @@ class StageComparison:
     def include(self, probe: Probe, errors: Tensor, noise: Tensor | None = None, judged: Tensor | None = None) -> None:
         """Takes in one probe's errors and noise. Where `judged` is given, only those tokens count."""
         judged = probe.mask if judged is None else judged & probe.mask
+        floor = 0.0 if noise is None else float(torch.where(judged, noise, 0).max())
+        if probe.emulator_only and floor < float("inf"):
+            # Special tokens are noisier than text. They come last, and are held to their own noise, not text to theirs.
+            errors, floor = errors * (self.threshold / max(self.threshold, NOISE_MULTIPLE * floor)), 0.0
         self.errors.append((probe, torch.where(judged, errors, 0)))
-        if noise is not None:
-            self.floor = max(self.floor, float(torch.where(judged, noise, 0).max()))
+        self.floor = max(self.floor, floor)
 
     @property
     def error(self) -> float:

@@ -42,7 +42,8 @@ def layer_sample(inputs: Sequence[tuple[Probe, Tensor]], left_padding: bool) -> 
     slots[SAMPLE_END:] += first.length - width
     mask = torch.ones(2, width, dtype=torch.bool, device=hidden.device)
     mask[1, : SAMPLE_PADS * left_padding] = False
-    others = spread_by_norm(torch.cat([states[probe.mask] for probe, states in inputs]), width).flip(0)
+    text = torch.cat([states[probe.mask] for probe, states in inputs if not probe.emulator_only])
+    others = spread_by_norm(text, width).flip(0)
     probe = Probe("sample", first.ids[:1, slots].expand(2, -1), mask, SAMPLE_END, slots=slots)
     return probe, torch.stack([hidden[0, slots], others.roll(SAMPLE_PADS, 0)])
 
