@@ -3,10 +3,10 @@ description: Convert a causal language model for AWS Neuron or DeepSpeed, then v
 
 inputs:
   command:
-    description: neuron, deepspeed, validate, verify or publish
+    description: neuron, nxd, deepspeed, validate, verify or publish
     required: true
   path:
-    description: The model (a folder or a Hub id) to convert, or the artifact for the other commands
+    description: The model (a folder or a Hub id) to convert, or the artifact (for verify and publish, also a URL)
     required: true
   destination:
     description: The output folder of a conversion, or where publish sends the artifact
@@ -15,7 +15,7 @@ inputs:
     description: Further flags, such as "--tp 8 --amp f16". Quotes group words, and nothing is expanded.
     default: ""
   extras:
-    description: The extras to install, such as "s3" or "deepspeed,s3"
+    description: The extras to install, such as "s3,sign" or "deepspeed"
     default: ""
   python:
     description: Python 3.10 or newer. Packages that it already has, such as torch, are reused.
@@ -51,8 +51,17 @@ runs:
         INPUT_PYTHON: ${{ inputs.python }}
         INPUT_EXTRAS: ${{ inputs.extras }}
       run: |
-        "$INPUT_PYTHON" -m venv --system-site-packages "$RUNNER_TEMP/llmconv-venv"
-        "$RUNNER_TEMP/llmconv-venv/bin/pip" install --quiet "${GITHUB_ACTION_PATH}${INPUT_EXTRAS:+[$INPUT_EXTRAS]}"
+        venv="$RUNNER_TEMP/llmconv-venv"
+        "$INPUT_PYTHON" -m venv "$venv"
+        # --system-site-packages would give a virtual environment's base, and not its own packages.
+        packages=$("$venv/bin/python" -I -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+        "$INPUT_PYTHON" - > "$packages/reused.pth" <<'PYTHON'
+        import site
+
+        for folder in [site.getusersitepackages()] * bool(site.ENABLE_USER_SITE) + site.getsitepackages():
+            print(f"import site; site.addsitedir({folder!a})")
+        PYTHON
+        "$venv/bin/pip" install --quiet "${GITHUB_ACTION_PATH}${INPUT_EXTRAS:+[$INPUT_EXTRAS]}"
 
     - name: Run llmconv
       id: run
@@ -67,19 +76,20 @@ runs:
       run: |
         if [ "$INPUT_INSTALL" != false ]; then PATH="$RUNNER_TEMP/llmconv-venv/bin:$PATH"; fi
         "$INPUT_PYTHON" -I - <<'PYTHON'
-        import json, os, secrets, shlex, subprocess, sys, tempfile
+        import json, os, pathlib, secrets, shlex, subprocess, sys, tempfile
 
         command, path, destination, options = (
             os.environ[f"INPUT_{name}"] for name in ("COMMAND", "PATH", "DESTINATION", "OPTIONS")
         )
-        if command not in ("neuron", "deepspeed", "validate", "verify", "publish"):
-            sys.exit(f"{command!r} is not a command. Use neuron, deepspeed, validate, verify or publish.")
+        if command not in ("neuron", "nxd", "deepspeed", "validate", "verify", "publish"):
+            sys.exit(f"{command!r} is not a command. Use neuron, nxd, deepspeed, validate, verify or publish.")
         folder = tempfile.mkdtemp(prefix="llmconv-", dir=os.environ["RUNNER_TEMP"])
         outputs = {"json": f"{folder}/result.json"}
-        flags, operands = ["--json", *shlex.split(options)], [path]
-        if command in ("neuron", "deepspeed", "validate"):
+        summary = f"{folder}/summary.md"
+        flags, operands = ["--json", *shlex.split(options), "--summary", summary], [path]
+        if command not in ("verify", "publish"):
             outputs["junit"] = f"{folder}/junit.xml"
-            flags += ["--junit", outputs["junit"], "--summary", os.environ["GITHUB_STEP_SUMMARY"]]
+            flags += ["--junit", outputs["junit"]]
         if destination and command == "publish":
             operands.append(destination)
         elif destination:
@@ -93,8 +103,16 @@ runs:
             file.seek(0)
             result = json.loads(file.read() or '{"verdict": "error", "findings": []}')
         for finding in result["findings"]:
-            print(f"{finding['severity']}: {finding['message']}")
+            message = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in finding["message"])
+            print(f"{finding['severity']}: {message}")
         print(f"Verdict: {result['verdict']}\n::{token}::")
+
+        # llmconv writes no summary if it cannot parse its flags, or is killed.
+        page = f"# llmconv {command}\n\n**Verdict: error.** It ended with exit code {status}. The log says why.\n"
+        if os.path.exists(summary):
+            page = pathlib.Path(summary).read_text(encoding="utf-8") or page
+        with open(os.environ["GITHUB_STEP_SUMMARY"], "a", encoding="utf-8") as file:
+            file.write(page)
 
         outputs |= {name: result.get(name) or "" for name in ("verdict", "artifact", "report_file")}
         with open(os.environ["GITHUB_OUTPUT"], "a", encoding="utf-8") as file:

@@ -7,13 +7,13 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
-from pathlib import Path
+from contextlib import contextmanager
 from typing import Any
 
 import click
 
 from llmconv import progress
+from llmconv.cli import streams
 from llmconv.errors import ArtifactError, LlmconvError, MachineError, machine_faults
 from llmconv.report import Finding, Report
 from llmconv.verdict import failed
@@ -41,7 +41,7 @@ class Program(click.Group):
             return super().invoke(ctx)
         except click.UsageError as error:
             if wants_json:
-                click.echo(_failure(LlmconvError("bad-usage", error.format_message())).model_dump_json())
+                _print_json(_failure(LlmconvError("bad-usage", error.format_message())))
             raise
 
     def main(self, args: Sequence[str] | None = None, *rest: Any, **options: Any) -> Any:
@@ -50,34 +50,36 @@ class Program(click.Group):
         return super().main(args, *rest, **options)
 
 
-def reporting(command: Callable[..., Report]) -> Callable[..., None]:
-    """Prints a command's `Report`, writes the files that its flags ask for, and exits with its code."""
+def reporting(command: Callable[..., Report], *, recorded: bool = False) -> Callable[..., None]:
+    """Prints a command's `Report`, writes the files that its flags ask for, and exits with its code.
+
+    A `recorded` report comes from a manifest. Its lines of Python are left out, since they could pass for a result.
+    """
 
     @functools.wraps(command)
     def run(as_json: bool, **arguments: Any) -> None:
         from llmconv.cli import terminal
+        from llmconv.cli.report_files import ReportFiles
 
-        files = {kind: arguments.pop(kind, None) for kind in ("junit", "summary", "html")}
+        files = ReportFiles(arguments)
         try:
             with _working():
-                for path in filter(None, files.values()):  # before any long work
-                    path.parent.mkdir(parents=True, exist_ok=True)
-                    path.touch()
+                files.prepare()
                 report = command(**arguments)
             code = int(report.verdict == "fail")
         except LlmconvError as error:
             report, code = _failure(error), error.exit_code
         try:
-            _write_files(report, files)
+            files.write(report)
         except MachineError as error:
             terminal.show_error(error.message)
             code = code or error.exit_code
         if as_json:
-            click.echo(report.model_dump_json())
+            _print_json(report)
         if report.verdict == "error":
             terminal.show_error(report.findings[0].message)
         elif not as_json:
-            terminal.show_report(report)
+            terminal.show_report(report.model_copy(update={"load_lines": None}) if recorded else report)
         sys.exit(code)
 
     return run
@@ -92,11 +94,11 @@ def emit(work: Callable[[], Any], as_json: bool, show: Callable[[Any], None]) ->
             result = work()
     except LlmconvError as error:
         if as_json:
-            click.echo(_failure(error).model_dump_json())
+            _print_json(_failure(error))
         terminal.show_error(error.message)
         sys.exit(error.exit_code)
     if as_json:
-        click.echo(json.dumps(result))
+        click.echo(streams.as_json(result))
     else:
         show(result)
 
@@ -111,7 +113,7 @@ def _working() -> Iterator[None]:
     own_signals = threading.current_thread() is threading.main_thread()
     before = signal.signal(signal.SIGTERM, signal.default_int_handler) if own_signals else None
     try:
-        with redirect_stdout(sys.stderr), machine_faults():
+        with machine_faults(), streams.libraries_contained():
             yield
     except KeyboardInterrupt:
         raise Interrupted("interrupted", "Interrupted.") from None
@@ -127,18 +129,12 @@ def _working() -> Iterator[None]:
 
 
 def _failure(error: LlmconvError) -> Report:
-    findings = [Finding(code=error.code, severity="error", message=error.message)]
+    message = error.message.encode(errors="backslashreplace").decode()  # it may quote a name that is not UTF-8
+    findings = [Finding(code=error.code, severity="error", message=message)]
     if isinstance(error, ArtifactError):
         return error.report or failed(findings)
     return Report(verdict="error", findings=findings)
 
 
-@machine_faults()
-def _write_files(report: Report, files: dict[str, Path | None]) -> None:
-    if not any(files.values()):
-        return
-    from llmconv.release import ci, html
-
-    for kind, render in (("junit", ci.junit), ("summary", ci.markdown), ("html", html.render)):
-        if path := files[kind]:
-            path.write_text(render(report), encoding="utf-8")
+def _print_json(report: Report) -> None:
+    click.echo(streams.as_json(json.loads(report.model_dump_json())))

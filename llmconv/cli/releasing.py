@@ -1,36 +1,53 @@
 """The commands that verify and publish an artifact. They run no model."""
 
-from pathlib import Path
-from typing import Any
+from functools import partial
+from typing import Any, get_args
 
 import click
 
-from llmconv.cli.flags import as_json
+from llmconv.cli.flags import FILE, as_json, stacked
 from llmconv.cli.outcome import reporting
+from llmconv.options import Level
 from llmconv.report import Report
+
+gates = stacked(
+    click.option("--require", type=click.Choice(get_args(Level)), help="Fail on weaker evidence than this."),
+    click.option("--strict", is_flag=True, help="Fail on any recorded warning."),
+    click.option("--key", metavar="PUBLIC_KEY", help="Fail unless the artifact bears this key's signature."),
+)
+results = stacked(
+    click.option("--summary", type=FILE, help="Also write the result as Markdown."),
+    as_json,
+    partial(reporting, recorded=True),
+)
 
 
 @click.command()
-@click.argument("location", metavar="ARTIFACT_OR_URL")
-@as_json
-@reporting
-def verify(location: str) -> Report:
+@click.argument("artifact", metavar="ARTIFACT_OR_URL")
+@gates
+@click.option("--label", metavar="TEXT", help="Fail unless the artifact has this label.")
+@results
+def verify(**arguments: Any) -> Report:
     """Check an artifact's digests, and print its recorded verdict. No model is run."""
     from llmconv.release.verify import verify
 
-    return verify(location)
+    return verify(**arguments)
 
 
 @click.command()
-@click.argument("artifact", type=click.Path(path_type=Path))
+@click.argument("artifact")
 @click.argument("destination")
-@click.option("--require", type=click.Choice(["emulator", "graph", "device"]), help="Refuse weaker evidence than this.")
+@gates
+@click.option("--label", metavar="TEXT", help="Name the release. If the artifact has a label, it must be this one.")
+@click.option("--sign", metavar="KEY", help="Sign the copy with this elliptic-curve private key, in PEM.")
 @click.option("--public", is_flag=True, help="Make a new Hub repository public.")
 @click.option("--force", is_flag=True, help="Replace an earlier artifact at the destination.")
-@as_json
-@reporting
+@results
 def publish(**arguments: Any) -> Report:
-    """Copy a validated ARTIFACT to a folder, a URL such as s3://, or hf://org/name."""
+    """Copy a validated ARTIFACT to DESTINATION.
+
+    Each may be a folder, a URL such as s3://, or hf://org/name, so this also promotes, rolls back and fetches.
+    """
     from llmconv.release.publish import publish
 
     return publish(**arguments)

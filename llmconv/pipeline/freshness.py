@@ -1,49 +1,112 @@
-"""Decides whether the artifact at the output is already the one that was asked for."""
+"""Decides whether the artifact at the output is already the one that was asked for, and says what differs if not."""
 
 from pathlib import Path
 
+from llmconv import progress
 from llmconv.convert.plan import Plan
-from llmconv.convert.repairs import Repairs, read_repairs
+from llmconv.convert.repairs import REPAIRS_FILE, read_repairs
 from llmconv.convert.writer import side_files
 from llmconv.errors import ArtifactError
+from llmconv.options import Options
 from llmconv.pipeline.request import Request
 from llmconv.policies.binding import Source
 from llmconv.release.manifest import COMPILED, README, REPORT, Manifest
-from llmconv.release.verify import digest_findings
+from llmconv.release.stored import digest_findings
+from llmconv.report import SourceIdentity
+from llmconv.source.provenance import hashing
 from llmconv.targets.planning import open_emulator
 from llmconv.validate.artifact import ArtifactUnderTest
 from llmconv.validate.options import CheckOptions
 from llmconv.validate.structure import check_tensors
 from llmconv.version import __version__
 
-
-def is_up_to_date(folder: Path, manifest: Manifest, source: Source, plan: Plan, request: Request) -> bool:
-    """Whether the artifact is intact, was made in the same way from this source, and was checked as far as asked."""
-    made = (manifest.options, manifest.source.config_sha256, manifest.tools.get("llmconv"))
-    if made != (plan.options, source.checkpoint.identity.config_sha256, __version__):
-        return False
-    if not _checked_enough(manifest, request.check_options) or digest_findings(folder, manifest):
-        return False
-    try:
-        repairs = read_repairs(folder) if request.repair else Repairs()
-        return _holds_the_plan(ArtifactUnderTest.converted(source, folder, plan.options, repairs), manifest)
-    except ArtifactError:
-        return False
+_REPAIRABLE = {"repair-exists", "precision-low"}  # the findings of a published artifact that can call for a repair
 
 
-def _checked_enough(manifest: Manifest, asked: CheckOptions) -> bool:
+def difference(folder: Path, manifest: Manifest, source: Source, plan: Plan, request: Request) -> str | None:
+    """None if the artifact is intact, was made in the same way from this source, and was checked as far as asked.
+
+    Otherwise the first thing that differs, as a clause about "it". What is quick to tell comes first.
+    """
+    return (
+        _other_options(manifest.options, plan.options)
+        or _other_making(manifest, source.checkpoint.identity, request.repair)
+        or _too_little_checking(manifest, request.check_options)
+        or _other_content(folder, manifest, source, plan)
+    )
+
+
+def _other_options(old: Options, new: Options) -> str | None:
+    if old.target != new.target:
+        return f"it was made for {old.target}"
+    changes = [
+        f"{old.flag(name)} {value} (now {getattr(new, name)})" for name, value in old if value != getattr(new, name)
+    ]
+    return f"it was made with {', '.join(changes)}" if changes else None
+
+
+def _other_making(manifest: Manifest, identity: SourceIdentity, repair: bool) -> str | None:
+    if manifest.source.config_sha256 != identity.config_sha256:
+        return "it was made from a source with another config.json"
+    if manifest.source.tokenizer != identity.tokenizer:
+        return "it was made with another --tokenizer"
+    if manifest.source.licence not in (None, identity.licence):
+        return "the licence in the source's model card has changed"
+    if (version := manifest.tools.get("llmconv")) != __version__:
+        return f"it was made by llmconv {version!r:.40} (now {__version__!r})"
+    # A manifest that does not say whether repairs were allowed shows it only by holding one.
+    repairs_tried = manifest.repairs_allowed or REPAIRS_FILE in manifest.files
+    if repair and not repairs_tried and any(finding.code in _REPAIRABLE for finding in manifest.findings):
+        return "it has a warning that a repair may mend, and records no attempt at one, as after --no-repair"
+    if not repair and REPAIRS_FILE in manifest.files:
+        return "it holds a repair, which --no-repair rules out"
+    return None
+
+
+def _too_little_checking(manifest: Manifest, asked: CheckOptions) -> str | None:
     wanted = {"none": None, "auto": "emulator"}.get(asked.level, asked.level)
-    covered = wanted in (None, *manifest.evidence) and not asked.prompts and manifest.thorough >= asked.thorough
-    return covered and manifest.verdict != "fail"
+    if manifest.verdict == "fail":
+        return "it has failed a check"
+    if wanted not in (None, *manifest.evidence):
+        return f"it lacks {wanted} evidence, which `llmconv validate --check {wanted} --record` would add"
+    if not asked.prompts.covered_by(manifest.prompts):
+        return "it was not checked with these --prompts"
+    if asked.thorough > manifest.thorough:
+        return "it was not checked with --thorough"
+    return None
 
 
-def _holds_the_plan(tested: ArtifactUnderTest, manifest: Manifest) -> bool:
-    """Compares every file and tensor, since sizes and dates prove nothing about a source."""
+def _other_content(folder: Path, manifest: Manifest, source: Source, plan: Plan) -> str | None:
+    if manifest.source.sha256:  # which the first release did not record
+        with progress.step("Hashing the source"), hashing(source.checkpoint) as identity:
+            if changed := _changed_files(manifest.source.sha256, identity().sha256):
+                return changed
+    if findings := digest_findings(folder, manifest):
+        return f"it is damaged: {findings[0].message.partition('. ')[0]}"
+    try:
+        return _other_plan(ArtifactUnderTest.converted(source, folder, plan.options, read_repairs(folder)), manifest)
+    except ArtifactError as error:
+        return f"it cannot be compared with this source ({error.code})"
+
+
+def _changed_files(old: dict[str, str], new: dict[str, str]) -> str | None:
+    names = sorted(name for name in old.keys() | new.keys() if old.get(name) != new.get(name))
+    if not names:
+        return None
+    change = "is new" if names[0] not in old else "is gone" if names[0] not in new else "has changed"
+    more = f", and {len(names) - 1:,} more differ" if names[1:] else ""
+    return f"the source's {names[0]!r} {change} since it was made{more}"
+
+
+def _other_plan(tested: ArtifactUnderTest, manifest: Manifest) -> str | None:
+    """Compares every file and tensor with what would be written now."""
     sides = side_files(tested.plan, tested.source.checkpoint)
     expected = {*sides, *(file.path for file in tested.plan.weights), README, REPORT}
-    if expected != {name for name in manifest.files if not name.startswith(f"{COMPILED}/")}:
-        return False
+    for name in sorted(expected ^ {name for name in manifest.files if not name.startswith(f"{COMPILED}/")}):
+        return f"it lacks {name!r}" if name in expected else f"its {name!r} would no longer be written"
     for path, content in sides.items():
         if (tested.folder / path).read_bytes() != (content.read_bytes() if isinstance(content, Path) else content):
-            return False
-    return not check_tensors(tested, open_emulator(tested.folder, tested.plan.options).files)[0]
+            return f"its {path!r} is not the one that would be written now"
+    if check_tensors(tested, open_emulator(tested.folder, tested.plan.options).files)[0]:
+        return "its weights are not this source's"
+    return None

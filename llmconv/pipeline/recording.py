@@ -12,7 +12,12 @@ def record_if_due(folder: Path, report: Report, manifest: Manifest) -> Finding:
     """Records the report unless `_obstacle` objects, and returns the note that says which."""
     if reason := _obstacle(report, manifest):
         return Finding(code="not-recorded", severity="info", message=f"The artifact was left as it is: {reason}.")
-    record(folder, report.model_copy(update={"source": manifest.source}), checked=manifest)
+    if record(folder, report.model_copy(update={"source": manifest.source}), checked=manifest):
+        message = (
+            "This result is now recorded in the artifact. Its signature covered the old one, and was removed. "
+            "Sign it again with `llmconv publish --sign KEY`."
+        )
+        return Finding(code="signature-removed", severity="info", message=message)
     return Finding(code="recorded", severity="info", message="This result is now recorded in the artifact.")
 
 

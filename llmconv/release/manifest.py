@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, BinaryIO, Literal
 
@@ -11,7 +12,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 from llmconv.errors import InputError
 from llmconv.options import TARGET_OPTIONS, AnyOptions, Level
 from llmconv.paths import local_path
-from llmconv.report import Finding, Precision, Report, Rewrite, RuntimeRun, SourceIdentity
+from llmconv.report import Finding, Precision, PromptResults, Report, Rewrite, RuntimeRun, SourceIdentity, TextResult
 
 MANIFEST = "llmconv.json"
 REPORT = "llmconv-report.html"
@@ -22,6 +23,7 @@ BOOKKEEPING = (*GIT_FILES, ".cache/huggingface")
 COMPILED = "compiled"  # the subfolder for compiled graphs
 FORMAT_VERSION = 1
 MAX_MANIFEST_BYTES = 64 * 2**20
+MAX_LABEL = 128
 _CHUNK_BYTES = 2**20
 
 
@@ -35,6 +37,13 @@ class FileDigest(BaseModel):
 def is_bookkeeping(name: str) -> bool:
     """What the Hub adds to a repository, and `git clone` or `hf download` to a copy of one."""
     return any(f"{name}/".startswith(f"{top}/") for top in BOOKKEEPING)
+
+
+def checked_label(label: str) -> str:
+    """Raises `ValueError` for what cannot be a release's name."""
+    if not 0 < len(label) <= MAX_LABEL or not label.isprintable() or label != label.strip():
+        raise ValueError(f"a label is 1 to {MAX_LABEL} printable characters, with no space at either end")
+    return label
 
 
 def _inside(name: str) -> str:
@@ -55,12 +64,14 @@ class Manifest(BaseModel):
     rewrites: list[Rewrite] = []
     verdict: Literal["pass", "warn", "fail", "unchecked"]
     verdict_time: str | None = None
-    label: str | None = None
+    label: Annotated[str, AfterValidator(checked_label)] | None = None
     repairs_allowed: bool | None = None  # False after --no-repair, and None where that was not recorded
     evidence: list[Level] = []
     runs: list[RuntimeRun] = []
     findings: list[Finding] = []
     precision: Precision | None = None
+    prompts: PromptResults | None = None
+    text: TextResult | None = None
     thorough: bool = False
     not_checked: list[str] = []
     limits: list[str] = []
@@ -124,14 +135,24 @@ def _migrated(manifest: Manifest) -> Manifest:
     return manifest
 
 
+def labelled(content: bytes, label: str) -> bytes:
+    """A manifest's bytes with a label. It is edited as JSON, so that fields of a newer llmconv are kept."""
+    return (json.dumps(json.loads(content) | {"label": label}, indent=1) + "\n").encode()
+
+
 def digest_file(path: Path) -> FileDigest:
     with open(path, "rb") as stream:
-        return digest_stream(stream)
+        return digest_chunks(chunks_of(stream))
 
 
-def digest_stream(stream: BinaryIO) -> FileDigest:
-    digest, size = hashlib.sha256(), 0
+def chunks_of(stream: BinaryIO) -> Iterator[bytes]:
     while chunk := stream.read(_CHUNK_BYTES):
+        yield chunk
+
+
+def digest_chunks(chunks: Iterable[bytes]) -> FileDigest:
+    digest, size = hashlib.sha256(), 0
+    for chunk in chunks:
         digest.update(chunk)
         size += len(chunk)
     return FileDigest(sha256=digest.hexdigest(), size=size)

@@ -1,116 +1,196 @@
-"""Copy an artifact to where it is served from, if its verdict and evidence allow."""
+"""Copy an artifact from any store to any other, if its verdict and the gates allow."""
 
-import shutil
+import os
+from collections.abc import Iterator, Set
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from llmconv import progress
-from llmconv.errors import ArtifactError, InputError
+from llmconv.errors import ArtifactError, InputError, machine_faults
 from llmconv.options import Level
-from llmconv.release.manifest import MANIFEST, REPORT, Manifest, is_bookkeeping, parse_manifest, read_manifest
+from llmconv.paths import Where, as_local, require_utf8, shown
+from llmconv.release.gates import Gates, how_to_validate, refusal, signature_fault, weak_evidence
+from llmconv.release.manifest import MANIFEST, REPORT, SIGNATURE, labelled, parse_manifest, read_manifest
+from llmconv.release.replacing import own_files
+from llmconv.release.signing import PrivateKey, PublicKey
 from llmconv.release.staging import Staging
-from llmconv.release.stores import Upload, connect, local_folder
-from llmconv.release.verify import compare, digest_findings, remote_manifest
+from llmconv.release.stored import StoredArtifact, compare
+from llmconv.release.stores import open_remote, open_store
+from llmconv.release.stores.folder import FolderStore
+from llmconv.release.stores.remote import RemoteStore
+from llmconv.release.stores.upload import Upload
 from llmconv.report import Finding, Report
-from llmconv.verdict import judged, strength
+from llmconv.verdict import judged
 
 
+@machine_faults()
 def publish(
-    artifact: Path, destination: str, *, require: Level | None = None, public: bool = False, force: bool = False
+    artifact: Where,
+    destination: Where,
+    *,
+    require: Level | None = None,
+    strict: bool = False,
+    label: str | None = None,
+    sign: Where | None = None,
+    key: Where | None = None,
+    public: bool = False,
+    force: bool = False,
 ) -> Report:
-    """Copies an artifact, and returns its recorded report with `artifact` set to the destination."""
-    if public and not destination.startswith("hf://"):
-        raise InputError("bad-option", f"--public applies to hf:// only. Set who may read {destination} in its store.")
-    upload = _admit(artifact, require)
-    if folder := local_folder(destination):
-        written = _to_folder(upload, folder, force)
-    else:
-        written = _to_store(upload, destination, public, force)
-    return upload.manifest.report(destination).model_copy(update={"up_to_date": not written})
+    """Copies an artifact from one folder or URL to another, and returns the report that the destination holds.
+
+    Raises `ArtifactError`, whose `report` says why, if the artifact is not fit to publish or a gate does not hold.
+    """
+    origin, target = os.fspath(artifact), os.fspath(destination)
+    require_utf8(target)
+    if public and not target.startswith("hf://"):
+        raise InputError(
+            "bad-option", f"--public applies to hf:// only. Set who may read {shown(target)} in its store."
+        )
+    gates = Gates.checked(require, strict, label, key)
+    signer = None if sign is None else PrivateKey(sign)
+    if folder := as_local(origin):
+        read_manifest(folder)  # so that a folder that does not exist is `no-manifest` too
+    with open_store(origin) as store:
+        source = StoredArtifact.read(store)
+        try:
+            _admit(source, gates)
+            release = _Release(source, _upload(source, label, signer), signer.public if signer else gates.key, force)
+            if folder := as_local(target):
+                kept = release.to_folder(folder, [Path(path) for path in (sign, key) if path is not None])
+            else:
+                with open_remote(target) as remote:
+                    remote.require_destination(store, public)
+                    kept = release.to_store(remote)
+        except ArtifactError as error:
+            report = error.report or judged(source.report(), [refusal(error.code, error.message)])
+            error.report = report.model_copy(update={"artifact": None})
+            raise
+    held = kept or release.upload
+    signature = None if held.signature is None else "verified" if release.key else "unverified"
+    return held.manifest.report(shown(target)).model_copy(update={"up_to_date": bool(kept), "signature": signature})
 
 
-def _admit(artifact: Path, require: Level | None) -> Upload:
-    """Refuse an artifact that may not be published."""
-    read_manifest(artifact)
-    manifest_bytes = (artifact / MANIFEST).read_bytes()  # what is judged here is what is uploaded
-    manifest = parse_manifest(manifest_bytes, str(artifact / MANIFEST))
-    needed = require or ("device" if manifest.options.compiled else "emulator")
+def _admit(source: StoredArtifact, gates: Gates) -> None:
+    """Refuses an artifact that may not be published. A remote one's digests are left until it is read."""
+    if source.manifest.label is None:
+        gates = replace(gates, label=None)  # it is to be written, and asserts nothing
+    unfit = next(_unfit(source, gates), None)
+    report = judged(source.report(), [unfit]) if unfit else gates.judge(source)
+    if report.verdict == "fail":
+        raise ArtifactError(report.findings[0].code, report.findings[0].message, report)
+    _require_unchanged(source, source.digest_findings() if source.store.folder else source.listing_findings())
+
+
+def _unfit(source: StoredArtifact, gates: Gates) -> Iterator[Finding]:
+    """What is refused without any flag."""
+    manifest, where = source.manifest, source.store.location
+    needed = gates.require or ("device" if manifest.options.compiled else "emulator")
     if manifest.verdict == "fail":
-        raise _refusal(manifest, "failed", f"{artifact} failed its checks. Its {REPORT} says why.")
-    if manifest.verdict == "unchecked" or strength(manifest.evidence) < strength([needed]):
-        level = next((each for each in manifest.options.levels if strength([each]) >= strength([needed])), needed)
-        advice = f"Run `llmconv validate --check {level} --record` on it first."
-        if manifest.verdict == "unchecked":
-            raise _refusal(manifest, "unchecked", f"{artifact} was never compared with its source. {advice}")
-        reason = f"--require {require} asks for" if require else "its compiled graphs need"
-        raise _refusal(manifest, "weak-evidence", f"{artifact} lacks the {needed} evidence that {reason}. {advice}")
-    stamps = {name: _stamp(artifact / name) for name in manifest.files}
-    if findings := digest_findings(artifact, manifest):
-        message = f"{artifact} has changed since its verdict: {findings[0].message}"
-        raise _refusal(manifest, "artifact-changed", message, findings)
-
-    def confirm() -> None:
-        for name, stamp in stamps.items():
-            if _stamp(artifact / name) != stamp:
-                message = f"{name!r} in {artifact} changed during the upload. Verify the artifact, then publish again."
-                raise _refusal(manifest, "artifact-changed", message)
-
-    return Upload(artifact, manifest, manifest_bytes, confirm)
+        yield refusal("failed", f"{where} failed its checks. Its {REPORT} says why.")
+    if manifest.verdict == "unchecked":
+        yield refusal("unchecked", f"{where} was never compared with its source. {how_to_validate(manifest, needed)}")
+    if gates.require is None:
+        yield from weak_evidence(source, needed, "its compiled graphs need" if needed == "device" else "is needed")
 
 
-def _to_folder(upload: Upload, destination: Path, force: bool) -> bool:
-    folders = upload.folder.resolve(), destination.resolve()
-    if folders[0].is_relative_to(folders[1]) or folders[1].is_relative_to(folders[0]):
-        raise InputError("bad-location", f"{destination} overlaps the artifact {upload.folder}. Name another folder.")
-    files = upload.manifest.files
-    with Staging(destination, upload.folder, force) as staging:
-        if staging.existing == upload.manifest and not digest_findings(staging.output, upload.manifest):
-            return False
-        staging.require_replaceable()
-        total = sum(file.size for file in files.values())
-        staging.require_space(total)
-        with progress.step("Copying", total) as advance:
-            for name, file in files.items():
-                (staging.folder / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(upload.folder / name, staging.folder / name)
-                advance(file.size)
-        upload.confirm()
-        (staging.folder / MANIFEST).write_bytes(upload.manifest_bytes)
-        staging.publish()
-    return True
+def _require_unchanged(source: StoredArtifact, findings: list[Finding]) -> None:
+    if findings:
+        message = f"{source.store.location} has changed since its verdict: {findings[0].message}"
+        raise ArtifactError("artifact-changed", message, judged(source.report(), findings))
 
 
-def _to_store(upload: Upload, url: str, public: bool, force: bool) -> bool:
-    with connect(url, public) as store:
-        names = {name for name in store.sizes if not is_bookkeeping(name)}
-        existing = remote_manifest(store, url) if MANIFEST in names else None
+def _upload(source: StoredArtifact, label: str | None, signer: PrivateKey | None) -> Upload:
+    manifest, content, signature = source.manifest, source.manifest_bytes, source.signature
+    if label is not None and manifest.label is None:
+        if signature is not None and signer is None:
+            raise InputError(
+                "bad-option",
+                f"{source.store.location} is signed, and a label would break its signature. "
+                "Pass --sign to sign it anew, or leave out --label.",
+            )
+        content = labelled(content, label)
+        manifest = parse_manifest(content, source.store.location)
+    return Upload(source.store, manifest, content, signer.sign(manifest, content) if signer else signature)
+
+
+@dataclass(frozen=True)
+class _Release:
+    """An admitted artifact on its way. Each `to_` method returns what the destination held, if that was up to date."""
+
+    source: StoredArtifact
+    upload: Upload
+    key: PublicKey | None  # whose signature the destination must bear
+    force: bool
+
+    def to_folder(self, destination: Path, keys: list[Path]) -> StoredArtifact | None:
+        upload, origin = self.upload, self.source.store.folder
+        if origin and os.path.commonpath(both := (origin.resolve(), destination.resolve())) in map(str, both):
+            raise InputError("bad-location", f"{destination} overlaps the artifact {origin}. Name another folder.")
+        with Staging(destination, origin, self.force, keys) as staging:
+            if staging.existing:
+                existing = StoredArtifact.read(FolderStore(staging.output))
+                if not (difference := self._other_artifact(existing) or self._other_copy(existing, None)):
+                    return existing
+                staging.require_replaceable(difference)
+            total = upload.size(upload.manifest.files)
+            staging.require_space(total)
+            with progress.step("Copying", total) as advance:
+                upload.save(upload.manifest.files, staging.folder, advance)
+            for name, content in upload.last_files().items():
+                (staging.folder / name).write_bytes(content)
+            staging.publish()
+        return None
+
+    def to_store(self, store: RemoteStore) -> StoredArtifact | None:
+        files = self.upload.manifest.files
+        existing = StoredArtifact.read(store) if MANIFEST in store.sizes else None
+        self._refuse_foreign_files(store, existing)
+        intact: set[str] = set()
         if existing:
-            replaceable = {MANIFEST, *existing.files, *upload.manifest.files}
-        else:
-            replaceable = set(upload.manifest.files) if REPORT in names else set()  # an unfinished upload
-        if foreign := sorted(names - replaceable):
+            difference = self._other_artifact(existing)
+            if self.force or not difference:
+                old = existing.manifest.files
+                intact = store.intact({name: file for name, file in files.items() if old.get(name) == file})
+                if not (difference := difference or self._other_copy(existing, intact)):
+                    return existing
+            if not self.force:
+                raise InputError(
+                    "output-exists",
+                    f"{store.location} already holds an artifact, and {difference}. "
+                    "Pass --force to replace it, or publish elsewhere.",
+                )
+            if not self.source.store.folder:  # a sound artifact is not given up for one that may prove damaged
+                _require_unchanged(self.source, self.source.digest_findings())
+        stale = store.sizes.keys() - files.keys() - self.upload.last_files().keys()
+        store.upload(self.upload, sorted(files.keys() - intact), stale)
+        return None
+
+    def _refuse_foreign_files(self, store: RemoteStore, existing: StoredArtifact | None) -> None:
+        replaceable = own_files(existing.manifest, store.sizes) if existing else set()
+        if REPORT in store.sizes:  # it is uploaded first, so this may be an unfinished upload
+            replaceable |= {SIGNATURE, *self.upload.manifest.files}
+        if foreign := sorted(store.sizes.keys() - replaceable):
             more = f" and {len(foreign) - 1:,} more" if foreign[1:] else ""
             raise InputError(
                 "output-not-artifact",
-                f"{url} holds {foreign[0]!r}{more}, which no manifest there lists. Such files are never replaced, "
-                "even with --force. Choose an empty destination, or remove them yourself.",
+                f"{store.location} holds {foreign[0]!r}{more}, which is no part of an artifact. Such files are never "
+                "replaced, even with --force. Choose an empty destination, or remove them yourself.",
             )
-        if existing == upload.manifest and not compare(upload.manifest, store.sizes, store.digest):
-            return False
-        if existing and not force:
-            what = "a damaged copy of this artifact" if existing == upload.manifest else "another artifact"
-            raise InputError("output-exists", f"{url} holds {what}. Pass --force to replace it, or publish elsewhere.")
-        store.upload(upload, stale=names - {MANIFEST, *upload.manifest.files})
-    return True
 
+    def _other_artifact(self, existing: StoredArtifact) -> str | None:
+        """How the manifests differ. The verdict's time is left out: converting again gives the same artifact."""
+        old, new = existing.manifest, self.upload.manifest
+        if old.label != new.label:
+            return "it has no label" if old.label is None else f"it is labelled {old.label!r}"
+        fields = [name for name, value in old if name != "verdict_time" and value != getattr(new, name)]
+        return f"its manifest differs in {', '.join(fields)}" if fields else None
 
-def _stamp(path: Path) -> tuple[int, ...] | None:
-    """Moves with any write, even one that is undone or that sets the modification time back."""
-    if not path.exists():
-        return None
-    status = path.stat()
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-def _refusal(manifest: Manifest, code: str, message: str, findings: list[Finding] | None = None) -> ArtifactError:
-    report = judged(manifest.report(""), findings or [Finding(code=code, severity="error", message=message)])
-    return ArtifactError(code, message, report.model_copy(update={"artifact": None}))
+    def _other_copy(self, existing: StoredArtifact, intact: Set[str] | None) -> str | None:
+        """What a copy of the same artifact lacks. `intact` names its sound files, where they are known."""
+        if self.key and signature_fault(existing, self.key):
+            return "it is not signed with this key"
+        sealed = existing.signature, existing.manifest_bytes
+        if not self.key and self.upload.signature and sealed != (self.upload.signature, self.upload.manifest_bytes):
+            return "it lacks this one's signature"
+        damage = existing.digest_findings() if intact is None else compare(existing.manifest, existing.store, intact)
+        return f"it is a damaged copy of this one ({damage[0].code})" if damage else None

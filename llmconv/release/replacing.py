@@ -1,7 +1,7 @@
-"""What replacing a folder would destroy, other than an old artifact."""
+"""What replacing an artifact would destroy, other than the artifact."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from llmconv.release.manifest import MANIFEST, REPORT, SIGNATURE, Manifest, is_bookkeeping, list_files
@@ -14,10 +14,14 @@ def foreign_files(folder: Path, manifest: Manifest) -> list[str]:
     sizes = list_files(folder)
     if manifest.files.keys() <= sizes.keys():
         return []
-    own = {MANIFEST, SIGNATURE}
+    return sorted(name for name in sizes.keys() - own_files(manifest, sizes) if not is_bookkeeping(name))
+
+
+def own_files(manifest: Manifest, sizes: Mapping[str, int | None]) -> set[str]:
+    """The names that belong to the manifest's artifact, in a place whose files have these sizes."""
     # Any model has a config.json, so without llmconv's report beside it a listed name alone proves nothing.
-    own |= {name for name, file in manifest.files.items() if REPORT in sizes or sizes.get(name) == file.size}
-    return sorted(name for name in sizes.keys() - own if not is_bookkeeping(name))
+    listed = {name for name, file in manifest.files.items() if REPORT in sizes or sizes.get(name) == file.size}
+    return {MANIFEST, SIGNATURE, *listed}
 
 
 def first_dependent(inputs: Iterable[Path], folder: Path) -> Path | None:

@@ -4,6 +4,7 @@ import os
 import platform
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from llmconv.errors import ArtifactError
 from llmconv.release.html import render
@@ -11,6 +12,7 @@ from llmconv.release.manifest import (
     MANIFEST,
     README,
     REPORT,
+    SIGNATURE,
     FileDigest,
     Manifest,
     digest_file,
@@ -23,19 +25,23 @@ from llmconv.report import Report
 from llmconv.version import __version__
 
 
-def seal(folder: Path, report: Report, known: dict[str, FileDigest] | None = None) -> None:
+def seal(
+    folder: Path, report: Report, known: dict[str, FileDigest] | None = None, repairs_allowed: bool | None = None
+) -> None:
     """Writes the README, the report and the manifest. `known` holds the digests taken while writing."""
     known = known or {}
     names = list_files(folder).keys() - {MANIFEST, README, REPORT}
     tools = {"llmconv": __version__, "python": platform.python_version()}
     tools |= {name: metadata.version(name) for name in ("torch", "transformers", "safetensors")}
-    _describe(folder, report, tools, {name: known.get(name) or digest_file(folder / name) for name in names})
+    files = {name: known.get(name) or digest_file(folder / name) for name in names}
+    _describe(folder, report, files, tools=tools, repairs_allowed=repairs_allowed)
 
 
-def record(folder: Path, report: Report, checked: Manifest | None = None) -> None:
+def record(folder: Path, report: Report, checked: Manifest | None = None) -> bool:
     """Replace a published artifact's verdict. `checked` is the manifest that it had when the checks began.
 
-    The weights keep their recorded digests, so a changed or added file is never adopted.
+    The weights keep their recorded digests, so a changed or added file is never adopted. The label stays. A signature
+    cannot, and the result says whether there was one.
     """
     with Staging(folder, None, force=True) as staging:
         manifest = read_manifest(staging.output)
@@ -47,16 +53,22 @@ def record(folder: Path, report: Report, checked: Manifest | None = None) -> Non
         # the folder itself then returns, since it may be someone's working directory.
         staging.carry_over(os.listdir(staging.output))
         staging.publish()
-        _describe(staging.folder, report, manifest.tools, manifest.files)
+        signed = os.path.lexists(staging.folder / SIGNATURE)
+        (staging.folder / SIGNATURE).unlink(missing_ok=True)
+        report = report.model_copy(update={"label": manifest.label, "signature": None})
+        _describe(
+            staging.folder, report, manifest.files, tools=manifest.tools, repairs_allowed=manifest.repairs_allowed
+        )
         staging.publish()
+    return signed
 
 
-def _describe(folder: Path, report: Report, tools: dict[str, str], files: dict[str, FileDigest]) -> None:
+def _describe(folder: Path, report: Report, files: dict[str, FileDigest], **making: Any) -> None:
     _write(folder / README, readme(report))
     _write(folder / REPORT, render(report))
     files = files | {name: digest_file(folder / name) for name in (README, REPORT)}
     recorded = report.model_dump(include=set(Manifest.model_fields))
-    manifest = Manifest(tools=tools, files=dict(sorted(files.items())), **recorded)
+    manifest = Manifest(files=dict(sorted(files.items())), **making, **recorded)
     _write(folder / MANIFEST, manifest.model_dump_json(indent=1) + "\n")
 
 

@@ -1,7 +1,11 @@
 """Small reports and artifacts. Releasing never looks inside a weight file, so these hold random bytes."""
 
+import json
 import random
 
+from cryptography.hazmat.primitives import serialization
+
+from llmconv.release.manifest import MANIFEST
 from llmconv.release.seal import seal
 from llmconv.report import Precision, Report, SourceIdentity
 from llmconv.targets.neuron.options import NeuronOptions
@@ -43,6 +47,19 @@ def flip(path):
     content = bytearray(path.read_bytes())
     content[len(content) // 2] ^= 1
     path.write_bytes(content)
+
+
+def edit_manifest(folder, **changes):
+    (folder / MANIFEST).write_text(json.dumps(json.loads((folder / MANIFEST).read_text()) | changes))
+
+
+def key_pair(stem, key, password=None):
+    """The paths of the private and the public half, in PEM."""
+    pem, private, public = serialization.Encoding.PEM, stem.with_suffix(".key"), stem.with_suffix(".pub")
+    protection = serialization.BestAvailableEncryption(password) if password else serialization.NoEncryption()
+    private.write_bytes(key.private_bytes(pem, serialization.PrivateFormat.PKCS8, protection))
+    public.write_bytes(key.public_key().public_bytes(pem, serialization.PublicFormat.SubjectPublicKeyInfo))
+    return private, public
 
 
 def codes(report):

@@ -3,8 +3,10 @@ import re
 import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
+import click
 import pytest
 import yaml
 
@@ -57,6 +59,28 @@ def test_inputs_reach_llmconv_as_typed(artifact, tmp_path):
     status, outputs = run_action(tmp_path, command="publish", path=artifact, destination=destination)
     assert (status, outputs["verdict"], outputs["artifact"]) == (0, "pass", destination)
     assert samples.contents(tmp_path / destination) == samples.contents(artifact)
+    assert "**Verdict: pass.**" in (tmp_path / "summary").read_text()
+
+
+@pytest.mark.parametrize(("options", "status", "verdict"), [("--label v1", 1, "fail"), ("--no-such-flag", 2, "error")])
+def test_verify_writes_a_summary_whatever_happens(artifact, tmp_path, options, status, verdict):
+    assert run_action(tmp_path, command="verify", path=artifact, options=options)[0] == status
+    assert f"**Verdict: {verdict}.**" in (tmp_path / "summary").read_text()
+
+
+def test_the_packages_of_a_virtual_environment_are_reused(tmp_path):
+    """What is installed is a wheel that needs click, which this environment has. pip may use no index."""
+    wheel = tmp_path / "probe-1-py3-none-any.whl"
+    with zipfile.ZipFile(wheel, "w") as archive:
+        archive.writestr(
+            "probe-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: probe\nVersion: 1\nRequires-Dist: click\n"
+        )
+        archive.writestr("probe-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        archive.writestr("probe-1.dist-info/RECORD", "")
+    env = {"INPUT_PYTHON": sys.executable, "RUNNER_TEMP": tmp_path, "GITHUB_ACTION_PATH": wheel, "PIP_NO_INDEX": "1"}
+    subprocess.check_call(["bash", "-eo", "pipefail", "-c", ACTION["runs"]["steps"][0]["run"]], env=os.environ | env)
+    command = [tmp_path / "llmconv-venv/bin/python", "-c", "import click; print(click.__file__)"]
+    assert subprocess.check_output(command, text=True).strip() == click.__file__
 
 
 def test_a_refusal_fails_the_step_and_still_sets_its_outputs(artifact, tmp_path):

@@ -1,29 +1,13 @@
 import pytest
-from huggingface_hub import constants
 
 from llmconv.errors import ArtifactError, InputError, MachineError
 from llmconv.release.publish import publish
 from llmconv.release.verify import verify
 from tests.release import samples
-from tests.release.hub_server import TOKEN, Hub, Repo
+from tests.release.hub_server import Repo
 from tests.release.samples import WEIGHT, codes
 
 URL = "hf://org/model"
-
-
-@pytest.fixture
-def hub(serve, monkeypatch):
-    state = Hub()
-    with serve(state.app) as server:
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", server.url)
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setenv("HF_TOKEN", TOKEN)
-        server.repos, server.objects = state.repos, state.objects
-        yield server
 
 
 def commits(hub):
@@ -115,3 +99,55 @@ def test_a_wrong_token_is_reported_and_not_shown(hub, artifact, monkeypatch):
 def test_a_name_that_is_no_repository(hub, url):
     with pytest.raises(InputError, match=url):
         verify(url)
+
+
+def test_a_403_is_a_refusal_and_no_fault_of_the_network(hub, artifact):
+    hub.before = lambda method, path: "403 Forbidden" if method == "POST" else None
+    with pytest.raises(MachineError, match="write access") as raised:
+        publish(artifact, URL)
+    assert raised.value.code == "store-denied" and "network" not in raised.value.message
+
+
+def test_many_files_go_in_batches_and_reach_main_in_one_step(hub, artifact, tmp_path):
+    many = samples.artifact(tmp_path / "many", seed=1, weights=340, size=8)
+    publish(many, URL)
+    publish(artifact, URL, force=True)  # which deletes as many
+    assert max(hub.commit_sizes) < 100
+    assert commits(hub) == [samples.contents(many), samples.contents(artifact)]
+
+
+@pytest.mark.parametrize("cut", ["second batch", "merge", "another commit"])
+def test_main_stays_whole_if_the_batches_are_cut(hub, artifact, tmp_path, monkeypatch, cut):
+    publish(artifact, URL)
+    monkeypatch.setattr("llmconv.release.stores.hub.FILES_PER_COMMIT", 2)
+    repo, new = hub.repos["org/model"], samples.artifact(tmp_path / "new", seed=1)
+
+    def strike(method, path):
+        second_batch = "/commit/" in path and len(hub.commit_sizes) == 2
+        if cut == "another commit" and second_batch:
+            repo.commits.append(dict(repo.commits[-1]))
+        return "403 Forbidden" if {"second batch": second_batch, "merge": path.endswith("/merge")}.get(cut) else None
+
+    hub.before = strike
+    with pytest.raises(MachineError):
+        publish(new, URL, force=True)
+    assert (commits(hub)[-1], repo.pull_requests[0]["status"]) == (samples.contents(artifact), "closed")
+    hub.before = lambda method, path: None
+    publish(new, URL, force=True)
+    assert commits(hub)[-1] == samples.contents(new)
+
+
+def test_an_earlier_commit_is_fetched_or_rolled_back_to(hub, artifact, tmp_path, keys, monkeypatch):
+    monkeypatch.setattr("llmconv.release.stores.hub.BYTES_ON_DISK", 5000)
+    publish(artifact, URL, label="v1", sign=keys.private)
+    first = f"{URL}@{hub.repos['org/model'].head}"
+    publish(samples.artifact(tmp_path / "new", seed=1), URL, label="v2", force=True)
+    assert "model.sig" not in commits(hub)[-1]
+    publish(first, tmp_path / "fetched", label="v1", key=keys.public)
+    publish(first, URL, force=True)
+    assert commits(hub)[-1] == commits(hub)[0] == samples.contents(tmp_path / "fetched")
+    assert verify(URL, label="v1", key=keys.public).signature == "verified"
+    with pytest.raises(InputError, match="only be read"):
+        publish(artifact, first, force=True)
+    with pytest.raises(InputError, match="no branch, tag or commit"):
+        verify(f"{URL}@v9")

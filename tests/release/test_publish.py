@@ -1,8 +1,8 @@
 import os
-import shutil
 
 import pytest
 
+from llmconv import progress
 from llmconv.errors import ArtifactError, InputError
 from llmconv.release.publish import publish
 from tests.release import samples
@@ -56,22 +56,15 @@ def test_an_artifact_changed_since_its_verdict_is_refused(artifact, tmp_path):
     assert os.listdir(tmp_path) == ["artifact"]
 
 
-def test_a_change_during_the_copy_is_seen_even_if_it_is_undone(artifact, tmp_path, monkeypatch):
-    copy = shutil.copyfile
-
-    def copy_while_changed(source, destination):
-        before = source.stat()
-        samples.flip(source)
-        copy(source, destination)
-        samples.flip(source)
-        while source.stat().st_ctime_ns == before.st_ctime_ns:  # the clock of file times is coarse
-            source.touch()
-        os.utime(source, ns=(before.st_atime_ns, before.st_mtime_ns))
-
-    monkeypatch.setattr(shutil, "copyfile", copy_while_changed)
-    with pytest.raises(ArtifactError, match="changed during"):
+@pytest.mark.parametrize("change", [samples.flip, lambda path: path.write_bytes(path.read_bytes() + b"more")])
+def test_a_change_after_the_first_reading_is_seen_in_the_copy(artifact, tmp_path, monkeypatch, change):
+    step = progress.step
+    monkeypatch.setattr(
+        progress, "step", lambda title, total: (title == "Copying" and change(artifact / WEIGHT), step(title, total))[1]
+    )
+    with pytest.raises(ArtifactError, match="changed during") as raised:
         publish(artifact, str(tmp_path / "out"))
-    assert os.listdir(tmp_path) == ["artifact"]
+    assert (raised.value.report.verdict, os.listdir(tmp_path)) == ("fail", ["artifact"])
 
 
 def test_another_artifact_is_replaced_only_with_force(artifact, tmp_path):
@@ -82,13 +75,39 @@ def test_another_artifact_is_replaced_only_with_force(artifact, tmp_path):
     assert samples.contents(out) == samples.contents(artifact)
 
 
-@pytest.mark.parametrize("destination", ["artifact", "artifact/copy", ".", "", "nothing://bucket", "memory://"])
+@pytest.mark.parametrize(
+    "destination",
+    [
+        "artifact",
+        "artifact/copy",
+        ".",
+        "",
+        "nothing://a",
+        "s3:/a/b",
+        "memory://a/b",
+        "simplecache::memory://a",
+        "\udcff",
+    ],
+)
 def test_a_bad_destination(artifact, destination, monkeypatch):
     monkeypatch.chdir(artifact.parent)
     before = samples.contents(artifact.parent)
     with pytest.raises(InputError):
         publish(artifact, destination, force=True)
     assert samples.contents(artifact.parent) == before
+
+
+def test_the_same_conversion_made_at_another_time_is_up_to_date(tmp_path):
+    first, second = (samples.artifact(tmp_path / day, verdict_time=f"2026-01-{day}T00:00:00Z") for day in ("01", "02"))
+    publish(first, tmp_path / "out")
+    report = publish(second, tmp_path / "out")
+    assert (report.up_to_date, report.verdict_time) == (True, "2026-01-01T00:00:00Z")
+
+
+def test_a_destination_that_is_not_up_to_date_says_what_differs(artifact, tmp_path):
+    publish(samples.artifact(tmp_path / "other", seed=1), tmp_path / "out")
+    with pytest.raises(InputError, match="manifest differs in files"):
+        publish(artifact, tmp_path / "out")
 
 
 def test_public_is_not_silently_ignored(artifact, tmp_path):

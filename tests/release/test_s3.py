@@ -1,9 +1,4 @@
-import os
-import uuid
-
-import boto3
 import pytest
-from moto.server import create_backend_app
 
 from llmconv.errors import ArtifactError, InputError, MachineError
 from llmconv.release.manifest import MANIFEST
@@ -11,25 +6,6 @@ from llmconv.release.publish import publish
 from llmconv.release.verify import verify
 from tests.release import samples
 from tests.release.samples import WEIGHT, codes
-
-
-@pytest.fixture
-def s3(serve, monkeypatch):
-    with serve(create_backend_app("s3")) as server:
-        for name, value in {
-            "AWS_ENDPOINT_URL": server.url,
-            "AWS_ACCESS_KEY_ID": "dummy",
-            "AWS_SECRET_ACCESS_KEY": "dummy",
-            "AWS_DEFAULT_REGION": "us-east-1",
-            "AWS_EC2_METADATA_DISABLED": "true",
-            "AWS_CONFIG_FILE": os.devnull,
-            "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-        }.items():
-            monkeypatch.setenv(name, value)
-        server.bucket = boto3.resource("s3", endpoint_url=server.url).create_bucket(Bucket=uuid.uuid4().hex)
-        server.model = f"s3://{server.bucket.name}/model"
-        server.requests.clear()
-        yield server
 
 
 def stored(s3):
@@ -77,9 +53,9 @@ def test_an_upload_cut_halfway_never_looks_published_and_can_be_repeated(s3, art
     if replacing:
         publish(samples.artifact(tmp_path / "old", seed=1, weights=5), s3.model)
     s3.before = at_weight(lambda: "403 Forbidden")
-    with pytest.raises(MachineError, match="s3://"):
+    with pytest.raises(MachineError, match=r"s3://.* refused access"):
         publish(artifact, s3.model, force=replacing)
-    assert stored(s3)[WEIGHT] == (artifact / WEIGHT).read_bytes()
+    assert stored(s3)["llmconv-report.html"] == (artifact / "llmconv-report.html").read_bytes()
     report = verify(s3.model)
     assert (report.verdict, codes(report)) == ("fail", ["no-manifest"])
 
@@ -116,7 +92,7 @@ def test_other_peoples_objects_are_never_touched(s3, artifact, keys):
 
 
 def test_a_file_that_changes_during_the_upload_stops_it(s3, artifact):
-    s3.before = at_weight(lambda: samples.flip(artifact / WEIGHT))
+    s3.before = lambda method, path: samples.flip(artifact / WEIGHT) if path.endswith("report.html") else None
     with pytest.raises(ArtifactError, match="changed during the upload"):
         publish(artifact, s3.model)
     assert MANIFEST not in stored(s3)
@@ -138,3 +114,57 @@ def test_a_missing_bucket_is_not_created(s3, artifact):
 def test_an_empty_prefix_is_no_artifact(s3):
     with pytest.raises(InputError, match="Nothing is at"):
         verify(s3.model)
+
+
+def test_files_larger_than_one_part_are_streamed_from_store_to_store(s3, tmp_path, monkeypatch):
+    artifact = samples.artifact(tmp_path / "artifact", weights=1, size=11 * 2**20)
+    monkeypatch.setattr("s3fs.S3FileSystem.default_block_size", 5 * 2**20)
+    publish(artifact, f"{s3.model}-v1")
+    monkeypatch.setattr("llmconv.release.stores.upload.TemporaryDirectory", None)  # nothing passes through the disk
+    s3.requests.clear()
+    publish(f"{s3.model}-v1", s3.model)
+    assert s3.requests.count(("PUT", f"/{s3.bucket.name}/model/{WEIGHT}")) == 3
+    assert s3.bucket.Object(f"model/{WEIGHT}").get()["Body"].read() == (artifact / WEIGHT).read_bytes()
+
+
+@pytest.mark.parametrize("destination", ["folder", "empty prefix", "live prefix"])
+def test_a_damaged_source_is_never_published_and_harms_nothing(s3, artifact, tmp_path, destination):
+    publish(artifact, f"{s3.model}-v1")
+    s3.bucket.put_object(Key=f"model-v1/{WEIGHT}", Body=bytes(4096))
+    if destination == "live prefix":
+        publish(samples.artifact(tmp_path / "live", seed=1), s3.model)
+    with pytest.raises(ArtifactError, match=WEIGHT):
+        publish(f"{s3.model}-v1", tmp_path / "out" if destination == "folder" else s3.model, force=True)
+    assert not (tmp_path / "out").exists()
+    if destination != "folder":
+        assert verify(s3.model).verdict == ("pass" if destination == "live prefix" else "fail")
+
+
+def test_a_fault_of_the_source_is_not_blamed_on_the_destination(s3, artifact):
+    publish(artifact, f"{s3.model}-v1")
+    s3.before = lambda method, path: "403 Forbidden" if path.endswith(f"model-v1/{WEIGHT}") else None
+    with pytest.raises(MachineError, match="model-v1 refused access"):
+        publish(f"{s3.model}-v1", s3.model)
+
+
+@pytest.mark.parametrize("suffix", ["", "/", "/inner"])
+def test_a_prefix_is_not_published_onto_itself(s3, artifact, suffix):
+    publish(artifact, s3.model)
+    with pytest.raises(InputError, match="overlaps"):
+        publish(s3.model, s3.model.replace("s3:", "s3a:") + suffix, label="v1", force=True)
+    assert stored(s3) == samples.contents(artifact)
+
+
+def test_force_sends_only_what_differs(s3, artifact, keys):
+    publish(artifact, s3.model)
+    s3.requests.clear()
+    publish(artifact, s3.model, label="v1", sign=keys.private, force=True)
+    assert [name for name in written(s3) if name] == [MANIFEST, "model.sig", MANIFEST]
+    assert verify(s3.model, label="v1", key=keys.public).verdict == "pass"
+
+
+def test_a_stray_manifest_does_not_give_up_another_models_files(s3, artifact):
+    s3.bucket.put_object(Key=f"model/{MANIFEST}", Body=(artifact / MANIFEST).read_bytes())
+    s3.bucket.put_object(Key="model/config.json", Body=b"theirs")
+    with pytest.raises(InputError, match="never replaced"):
+        publish(artifact, s3.model, force=True)

@@ -10,11 +10,7 @@ from llmconv.errors import InputError
 from llmconv.release.manifest import MANIFEST, MAX_MANIFEST_BYTES, read_manifest
 from llmconv.release.verify import verify
 from tests.release import samples
-from tests.release.samples import WEIGHT, codes
-
-
-def edit_manifest(folder, **changes):
-    (folder / MANIFEST).write_text(json.dumps(json.loads((folder / MANIFEST).read_text()) | changes))
+from tests.release.samples import WEIGHT, codes, edit_manifest
 
 
 def test_the_manifest_covers_every_other_file(artifact):
@@ -109,8 +105,9 @@ def test_a_newer_format_asks_for_an_upgrade(artifact):
         verify(str(artifact))
 
 
-def test_verifying_a_folder_imports_nothing_heavy(artifact):
-    script = "import sys; from llmconv.release.verify import verify; print(verify(sys.argv[1]).verdict, *sys.modules)"
-    verdict, *modules = subprocess.check_output([sys.executable, "-c", script, artifact], text=True).split()
+def test_publishing_and_verifying_a_folder_import_nothing_heavy(artifact, tmp_path):
+    script = "import sys, llmconv; print(llmconv.verify(llmconv.publish(*sys.argv[1:]).artifact).verdict, *sys.modules)"
+    command = [sys.executable, "-c", script, artifact, tmp_path / "out"]
+    verdict, *modules = subprocess.check_output(command, text=True).split()
     assert verdict == "pass"
-    assert not {"torch", "transformers", "fsspec", "huggingface_hub", "jinja2"} & set(modules)
+    assert not {"torch", "transformers", "fsspec", "huggingface_hub", "jinja2", "model_signing"} & set(modules)

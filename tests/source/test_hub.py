@@ -13,6 +13,7 @@ from huggingface_hub.utils import _http, httpx
 from safetensors.torch import load_file
 
 from llmconv.errors import InputError, MachineError, UnsupportedError
+from llmconv.source.provenance import hashing
 from tests.source import forms
 from tests.source.forms import opened
 
@@ -22,6 +23,7 @@ REPO, COMMIT = "someone/tiny", "c" * 40
 class Hub:
     def __init__(self, folder):
         self.folder, self.requests, self.downloads = folder, 0, []
+        self.listed_sha256 = "ab" * 32  # of each large file, and on purpose not its real one
         self.failure = None  # an exception, or a status with its error code
 
     def __call__(self, request):
@@ -38,6 +40,9 @@ class Hub:
             return self.error(404, "RevisionNotFound")
         if action == "tree":
             files = [{"type": "file", "path": file.name, "size": 1, "oid": "0"} for file in self.folder.iterdir()]
+            for file in files:
+                if file["path"].endswith(".safetensors"):
+                    file["lfs"] = {"oid": self.listed_sha256, "size": 1, "pointerSize": 130}
             return httpx.Response(200, json=files)
         file = self.folder.joinpath(*rest)
         if not file.is_file():
@@ -84,12 +89,20 @@ def test_only_what_is_needed_is_downloaded(hub, folder, clean):
     checkpoint = opened(REPO, "v1")
     shards = [path.name for path in folder.glob("model-*")]
     assert hub.downloads[0] == "config.json"
-    assert sorted(hub.downloads[1:]) == sorted([index.name, *shards, "LICENSE", "generation_config.json"])
+    assert sorted(hub.downloads[1:]) == sorted([index.name, *shards, "LICENSE", "README.md", "generation_config.json"])
     assert (checkpoint.name, checkpoint.identity.location, checkpoint.identity.revision) == ("tiny", REPO, COMMIT)
     assert [finding.code for finding in checkpoint.findings] == ["weights-chosen"]
     assert [path.name for path in checkpoint.assets] == ["LICENSE", "generation_config.json"]
     expected = load_file(clean("gpt2") / "model.safetensors")
     assert all(torch.equal(checkpoint.read(key), tensor) for key, tensor in expected.items())
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_large_files_digest_is_the_hubs_own(hub, folder, masked):
+    hub.listed_sha256 = "*" * 64 if masked else hub.listed_sha256
+    expected = {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in folder.iterdir()}
+    with hashing(opened(REPO)) as identity:
+        assert identity().sha256 == expected | ({} if masked else {"model.safetensors": hub.listed_sha256})
 
 
 def test_a_refused_config_downloads_no_weights(hub):

@@ -1,0 +1,78 @@
+"""Reading from a place that holds one artifact, or nothing yet."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterable, Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import TypeVar
+
+from llmconv import progress
+from llmconv.release.manifest import FileDigest, digest_chunks
+from llmconv.threads import Pool
+
+Self = TypeVar("Self", bound="Store")
+Chunks = Generator[bytes, None, None]
+
+
+class Store(ABC):
+    """A folder, a prefix or a repository. Leaving its `with` block closes any connection."""
+
+    location: str  # for messages and reports, so without a password
+    sizes: Mapping[str, int | None]  # what it held when it was opened, as `list_files` gives it
+    threads = 4  # how many files may be in transit at once
+    folder: Path | None = None  # if it is local
+
+    def __enter__(self: Self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        return None
+
+    def is_absent(self) -> bool:
+        """Whether nothing at all is at this address."""
+        return False
+
+    @abstractmethod
+    def chunks(self, name: str) -> Chunks:
+        """A file's content, a piece at a time."""
+
+    def listed_digest(self, name: str) -> FileDigest | None:
+        """The digest that the store itself vouches for, if it keeps one."""
+        return None
+
+    def was_written_to(self, name: str) -> bool:
+        """Whether a local file has been touched since the store was opened."""
+        return False
+
+    def read(self, name: str, limit: int) -> bytes:
+        """A whole file. Of a longer one, only enough to show that it is past `limit`."""
+        content = bytearray()
+        with closing(self.chunks(name)) as chunks:
+            for chunk in chunks:
+                content += chunk
+                if len(content) > limit:
+                    break
+        return bytes(content)
+
+    def intact(self, files: Mapping[str, FileDigest]) -> set[str]:
+        """Those of the files that are here with these digests."""
+        alike = [name for name, file in files.items() if self.sizes.get(name) == file.size]
+        total = sum(files[name].size for name in alike)
+        with progress.step("Checking digests", total) as advance, Pool(self.threads) as pool:
+
+            def matches(name: str) -> bool:
+                if listed := self.listed_digest(name):
+                    advance(listed.size)
+                    return listed == files[name]
+                return digest_chunks(watched(self.chunks(name), pool, advance)) == files[name]
+
+            return {name for name, same in zip(alike, pool.map(matches, alike), strict=True) if same}
+
+
+def watched(chunks: Chunks, pool: Pool, advance: progress.Advance) -> Iterable[bytes]:
+    """The same chunks, for a task that shows its progress and stops promptly with its pool."""
+    with closing(chunks):
+        for chunk in chunks:
+            pool.stop_if_cancelled()
+            yield chunk
+            advance(len(chunk))

@@ -1,0 +1,139 @@
+"""A prefix in any store that fsspec reaches, such as S3, SFTP or FTP."""
+
+import ftplib
+import posixpath
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, BinaryIO
+
+import fsspec
+
+from llmconv import progress
+from llmconv.errors import InputError, MachineError
+from llmconv.paths import shown
+from llmconv.release.manifest import MANIFEST, REPORT, chunks_of, is_bookkeeping
+from llmconv.release.stores.base import Chunks, Store
+from llmconv.release.stores.remote import RemoteStore
+from llmconv.release.stores.upload import Upload
+
+
+def open_filesystem(url: str) -> "FsspecStore":
+    """Opens an fsspec URL, which may be a chain such as `simplecache::s3://bucket/prefix`."""
+    protocols = url.partition("://")[0].split("::")
+    if "://" not in url or protocols[-1] not in fsspec.available_protocols():
+        raise InputError("bad-location", f"{shown(url)} names no known store. Use a folder, hf:// or an fsspec URL.")
+    if "memory" in protocols:
+        raise InputError("bad-location", f"{url} would vanish as the command ends. Use a folder or a real store.")
+    return {"ftp": FtpStore, "sftp": SftpStore, "ssh": SftpStore}.get(protocols[0], FsspecStore)(url)
+
+
+class FsspecStore(RemoteStore):
+    """Written file by file, with the manifest last."""
+
+    def __init__(self, url: str) -> None:
+        self.location = shown(url)
+        with self.explained():
+            try:
+                self._fs, root = fsspec.url_to_fs(url, skip_instance_cache=True)
+            except ImportError as error:
+                message = f"{self.location} needs a package that is not installed. {error}"
+                raise MachineError("store-missing", message) from None
+            self._root = root.rstrip("/")
+            if not self._root:
+                raise InputError("bad-location", f"{self.location} names no bucket or folder. Add one.")
+            # The clients of object stores are asynchronous. Any other has one connection, and real folders.
+            self._object_store = any(getattr(fs, "async_impl", False) for fs in (self._fs, getattr(self._fs, "fs", 0)))
+            self.threads = Store.threads if self._object_store else 1
+            self.sizes = self._list()
+
+    def is_absent(self) -> bool:
+        return not self.sizes
+
+    def chunks(self, name: str) -> Chunks:
+        with self.explained(), self._open(f"{self._root}/{name}", "rb") as stream:
+            yield from chunks_of(stream)
+
+    def require_destination(self, source: Store, public: bool) -> None:
+        if isinstance(source, FsspecStore) and source._server() == self._server():
+            shorter, longer = sorted((f"{source._root}/", f"{self._root}/"), key=len)
+            if longer.startswith(shorter):
+                message = f"{self.location} overlaps the artifact {source.location}. Name another prefix."
+                raise InputError("bad-location", message)
+
+    def upload(self, upload: Upload, names: list[str], stale: set[str]) -> None:
+        with self.explained():
+            for name in [*{MANIFEST} & self.sizes.keys(), *sorted(stale)]:
+                self._fs.rm_file(f"{self._root}/{name}")
+            if not self._object_store:  # where this would create a bucket
+                for folder in sorted({posixpath.dirname(f"{self._root}/{name}") for name in (MANIFEST, *names)}):
+                    self._fs.makedirs(folder, exist_ok=True)
+            with progress.step("Uploading", upload.size(names)) as advance:
+                # The report goes first, since it tells an unfinished upload from someone else's files.
+                upload.send([name for name in names if name == REPORT], self._write, 1, advance)
+                upload.send([name for name in names if name != REPORT], self._write, self.threads, advance)
+            arrived, files = self._list(), upload.manifest.files
+            if MANIFEST in arrived or any(arrived.get(name) != file.size for name, file in files.items()):
+                raise MachineError(
+                    "upload-disturbed",
+                    f"{self.location} does not hold what was uploaded. "
+                    "Make sure that nothing else writes there, then publish again.",
+                )
+            for name, content in upload.last_files().items():
+                self._write(name, [content])
+
+    def _open(self, path: str, mode: str) -> AbstractContextManager[BinaryIO]:
+        return self._fs.open(path, mode)
+
+    def _write(self, name: str, chunks: Iterable[bytes]) -> None:
+        with self._open(f"{self._root}/{name}", "wb") as stream:
+            for chunk in chunks:
+                stream.write(chunk)
+
+    def _list(self) -> dict[str, int]:
+        self._fs.invalidate_cache()
+        found = self._fs.find(self._root, detail=True)
+        # A key that ends in a slash is a console's stand-in for a folder.
+        sizes = {path.removeprefix(f"{self._root}/"): info["size"] for path, info in found.items() if path[-1] != "/"}
+        return {name: size for name, size in sizes.items() if not is_bookkeeping(name)}
+
+    def _server(self) -> tuple[object, ...]:
+        return type(self._fs), self._fs.storage_options.get("host"), self._fs.storage_options.get("port")
+
+
+class FtpStore(FsspecStore):
+    """Moves each file in one transfer. fsspec's own files start a new one for every 64 kB, and abort it."""
+
+    def __exit__(self, *exception: object) -> None:
+        self._fs.ftp.close()
+
+    def is_denial(self, error: BaseException) -> bool:
+        return isinstance(error, ftplib.error_perm) and str(error).startswith(("530", "532", "550", "553"))
+
+    @contextmanager
+    def _open(self, path: str, mode: str) -> Iterator[Any]:
+        self._fs.ftp.voidcmd("TYPE I")
+        command = "RETR" if mode == "rb" else "STOR"
+        with self._fs.ftp.transfercmd(f"{command} {path}") as connection, connection.makefile(mode) as stream:
+            yield stream
+        self._fs.ftp.voidresp()
+
+
+class SftpStore(FsspecStore):
+    """Keeps many requests in flight. By default each 32 kB would wait for a round trip."""
+
+    def __exit__(self, *exception: object) -> None:
+        self._fs.client.close()
+
+    def is_denial(self, error: BaseException) -> bool:
+        from paramiko import AuthenticationException
+
+        return isinstance(error, PermissionError | AuthenticationException)
+
+    @contextmanager
+    def _open(self, path: str, mode: str) -> Iterator[Any]:
+        with self._fs.open(path, mode) as stream:
+            if mode == "rb":
+                stream.prefetch(max_concurrent_requests=64)
+            else:
+                stream.set_pipelined()
+            yield stream

@@ -1,0 +1,133 @@
+"""A model repository on the Hugging Face Hub."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, HfFileSystem, ModelInfo, errors
+
+from llmconv import progress
+from llmconv.errors import InputError, MachineError
+from llmconv.release.manifest import FileDigest, chunks_of, is_bookkeeping
+from llmconv.release.stores.base import Chunks, Store
+from llmconv.release.stores.remote import RemoteStore
+from llmconv.release.stores.upload import Upload
+
+FILES_PER_COMMIT = 90  # the Hub advises fewer than 100
+BYTES_ON_DISK = 2 * 2**30  # of a remote source at a time; a larger file goes alone
+
+Operation = CommitOperationAdd | CommitOperationDelete
+
+
+class HubStore(RemoteStore):
+    """One commit of a repository: the one that `@revision` names, or else the newest when it was opened."""
+
+    access_advice = "Sign in with `hf auth login` or HF_TOKEN. To publish, the token needs write access to it."
+
+    def __init__(self, url: str) -> None:
+        self.location, self._public = url, False
+        self._api, self._fs = HfApi(), HfFileSystem(skip_instance_cache=True)
+        self._repo, _, self._revision = url.removeprefix("hf://").rstrip("/").partition("@")
+        with self.explained():
+            self._info = self._look_up()
+        self._commit = self._info.sha if self._info else None
+        self._files = {file.rfilename: file for file in self._info.siblings or []} if self._info else {}
+        self.sizes = {name: file.size or 0 for name, file in self._files.items() if not is_bookkeeping(name)}
+
+    def is_absent(self) -> bool:
+        return not self._files
+
+    def chunks(self, name: str) -> Chunks:
+        with self.explained(), self._fs.open(f"{self._repo}/{name}", revision=self._commit, block_size=0) as stream:
+            yield from chunks_of(stream)
+
+    def listed_digest(self, name: str) -> FileDigest | None:
+        lfs = self._files[name].lfs  # the Hub keeps large files under their SHA-256
+        return FileDigest(sha256=lfs.sha256, size=lfs.size) if lfs and "*" not in lfs.sha256 else None
+
+    def is_denial(self, error: BaseException) -> bool:
+        return isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403)
+
+    def require_destination(self, source: Store, public: bool) -> None:
+        if self._revision:
+            raise InputError("bad-location", f"{self.location} can only be read. Publish to hf://{self._repo}.")
+        if self._info and public == bool(self._info.private):
+            now, advice = ("private", "Leave out") if public else ("public", "Pass")
+            message = f"{self.location} exists and is {now}. {advice} --public, or change its visibility on the Hub."
+            raise InputError("visibility", message)
+        self._public = public
+
+    def upload(self, upload: Upload, names: list[str], stale: set[str]) -> None:
+        with self.explained():
+            if self._info is None:
+                self._api.create_repo(self._repo, private=not self._public)
+                self._commit = self._api.model_info(self._repo).sha
+            operations: list[Operation] = [CommitOperationDelete(name) for name in sorted(stale)]
+            with progress.step("Uploading", upload.size(names)) as advance:
+                for group in _groups(upload, names):
+                    operations += self._preuploaded(upload, group)
+                    advance(upload.size(group))
+            operations += [CommitOperationAdd(name, content) for name, content in upload.last_files().items()]
+            title = f"Publish {upload.manifest.label or 'an llmconv artifact'}, verdict {upload.manifest.verdict}"
+            if len(operations) > FILES_PER_COMMIT:
+                self._through_pull_request(operations, title)
+            else:  # the Hub refuses the commit if another has landed since its parent
+                self._api.create_commit(self._repo, operations, commit_message=title, parent_commit=self._commit)
+
+    def _look_up(self) -> ModelInfo | None:
+        bad_name = InputError(
+            "bad-location", f"{self.location} is not the name of a Hub repository. Write hf://org/name."
+        )
+        if self._repo.count("/") != 1:
+            raise bad_name
+        try:
+            return self._api.model_info(self._repo, revision=self._revision or None, files_metadata=True)
+        except errors.HFValidationError:
+            raise bad_name from None
+        except errors.RevisionNotFoundError:
+            message = f"{self.location} names no branch, tag or commit of that repository. Check what follows the @."
+            raise InputError("bad-location", message) from None
+        except errors.GatedRepoError:
+            raise
+        except errors.RepositoryNotFoundError:
+            return None
+
+    def _preuploaded(self, upload: Upload, names: list[str]) -> list[CommitOperationAdd]:
+        """Sends the large files and reads the small ones, so that no commit depends on the disk any more."""
+        with upload.on_disk(names) as folder:
+            additions = [CommitOperationAdd(name, folder.absolute() / name) for name in names]
+            self._api.preupload_lfs_files(self._repo, additions, free_memory=True)
+            for name, addition in zip(names, additions, strict=True):
+                if addition.path_or_fileobj:  # which was emptied if the file has been sent
+                    addition.path_or_fileobj = (folder / name).read_bytes()
+        return additions
+
+    def _through_pull_request(self, operations: list[Operation], title: str) -> None:
+        """Commits in batches to a draft pull request, whose merge then changes `main` in one step."""
+        request = self._api.create_pull_request(self._repo, title, description="Opened by `llmconv publish`.")
+        try:
+            for start in range(0, len(operations), FILES_PER_COMMIT):
+                batch = operations[start : start + FILES_PER_COMMIT]
+                message = f"{title}: files {start + 1} to {start + len(batch)} of {len(operations)}"
+                self._api.create_commit(self._repo, batch, commit_message=message, revision=request.git_reference)
+            self._api.change_discussion_status(self._repo, request.num, "open")
+            if self._api.model_info(self._repo).sha != self._commit:
+                raise MachineError(
+                    "upload-disturbed",
+                    f"Another commit landed on {self.location} during the upload. Look at it, then publish again.",
+                )
+            self._api.merge_pull_request(self._repo, request.num)
+        except BaseException:
+            with suppress(Exception):  # the first failure is the one to report
+                self._api.change_discussion_status(self._repo, request.num, "closed")
+            raise
+
+
+def _groups(upload: Upload, names: list[str]) -> Iterator[list[str]]:
+    group: list[str] = []
+    for name in names:
+        if group and (len(group) == FILES_PER_COMMIT or upload.size([*group, name]) > BYTES_ON_DISK):
+            yield group
+            group = []
+        group.append(name)
+    if group:
+        yield group
