@@ -11,8 +11,10 @@ from llmconv.errors import ArtifactError, InputError, LlmconvError, MachineError
 from llmconv.version import __version__
 
 if TYPE_CHECKING:
-    from llmconv.pipeline.api import check, to_deepspeed, to_neuron, to_nxd
+    from llmconv.pipeline.api import check, inspect, to_deepspeed, to_neuron, to_nxd
     from llmconv.pipeline.loading import load
+    from llmconv.release.publish import publish
+    from llmconv.release.verify import verify
     from llmconv.report import Finding, Place, Report
 
 __all__ = [
@@ -26,17 +28,22 @@ __all__ = [
     "UnsupportedError",
     "__version__",
     "check",
+    "inspect",
     "load",
+    "publish",
     "to_deepspeed",
     "to_neuron",
     "to_nxd",
+    "verify",
 ]
 
 # Imported on first use, so that `llmconv --help` and `llmconv verify` do not wait for torch.
 _HOMES = {
-    **dict.fromkeys(("check", "to_deepspeed", "to_neuron", "to_nxd"), "llmconv.pipeline.api"),
+    **dict.fromkeys(("check", "inspect", "to_deepspeed", "to_neuron", "to_nxd"), "llmconv.pipeline.api"),
     **dict.fromkeys(("Finding", "Place", "Report"), "llmconv.report"),
     "load": "llmconv.pipeline.loading",
+    "publish": "llmconv.release.publish",
+    "verify": "llmconv.release.verify",
 }
 
 

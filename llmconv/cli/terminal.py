@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from llmconv.cli.streams import inert, one_line
 from llmconv.options import TARGET_OPTIONS
 from llmconv.release import wording
 from llmconv.report import Report
@@ -23,23 +24,23 @@ LABEL_WIDTH = 12
 
 
 def show_error(message: str) -> None:
-    click.echo(f"{click.style('error:', fg='red', bold=True)} {_one_line(message)}", err=True)
+    click.echo(f"{click.style('error:', fg='red', bold=True)} {one_line(message)}", err=True)
 
 
 def show_report(report: Report) -> None:
     """Prints the verdict, one row for each fact and finding, and the lines that load the artifact."""
     if report.plan is not None:
         for path, tensors in report.plan.items():
-            click.echo("\n  ".join(map(_one_line, [path, *tensors])))
+            click.echo("\n  ".join(map(one_line, [path, *tensors])))
         click.echo()
     word = "DRY RUN" if report.plan is not None else report.verdict.upper()
-    title = _one_line(wording.title(report)) + (", already up to date" if report.up_to_date else "")
+    title = one_line(wording.title(report)) + (", already up to date" if report.up_to_date else "")
     click.echo(f"{click.style(word, fg=COLOURS.get(report.verdict), bold=True)}  {title}")
     for label, text in _rows(report):
         _row(label, text)
     if report.load_lines and report.verdict != "fail":
         lines = report.load_lines.partition("\n\n#")[0].rstrip()  # the README has any other way of loading it
-        click.echo("\n" + textwrap.indent(wording.printable(lines), "  "))
+        click.echo("\n" + textwrap.indent(inert(lines), "  "))
 
 
 def _rows(report: Report) -> Iterator[tuple[str, str]]:
@@ -47,13 +48,19 @@ def _rows(report: Report) -> Iterator[tuple[str, str]]:
         yield "first fault", str(report.first_fault)
     if report.artifact:
         yield "artifact", _near(report.artifact)
+    if report.label:
+        yield "label", report.label
+    if report.signature:
+        yield "signature", wording.SIGNATURES[report.signature]
+    if report.verdict_time and report.artifact and not report.report_file:
+        yield "judged", report.verdict_time
     if report.options:
         yield "options", report.options.flags()
     if report.evidence:
         hardware = "verified on hardware" if "device" in report.evidence else "not run on hardware"
         yield "evidence", ", ".join(report.evidence) + ("" if report.verdict == "fail" else f" ({hardware})")
     for label, precision in [("precision", report.precision), *((run.level, run.precision) for run in report.runs)]:
-        if precision and precision.mean_kl is not None:
+        if precision and precision.mean_kl is not None and precision.top1 is not None:
             figures = f"mean KL {wording.figure(precision.mean_kl)}, top-1 agreement {precision.top1:.1%}"
             yield label, f"{figures}, over {precision.tokens:,} tokens"
     yield from ((heading.lower(), fact) for heading, fact in wording.text_facts(report))
@@ -106,10 +113,10 @@ def show_inspection(found: dict[str, Any]) -> None:
 def show_completion(completion: "Completion") -> None:
     """Prints the text, and on the error stream what ran it and why it stopped."""
     text, backend = completion.text, completion.backend
-    click.echo("\t".join(map(wording.printable, text.split("\t"))))
+    click.echo("\t".join(map(inert, text.split("\t"))))
     cause = f"the stop token {completion.stop_token[:80]!r}" if completion.stop_token else "--max-new-tokens"
     runner = "the emulator" if backend == "emulator" else backend
-    click.echo(f"(run on {runner}; stopped at {cause}, after {completion.new_tokens} new tokens)", err=True)
+    click.echo(f"(run on {runner}; stopped at {inert(cause)}, after {completion.new_tokens} new tokens)", err=True)
     if completion.template_unused:
         click.echo("(this is a chat model: add --chat to send the prompt through its template)", err=True)
 
@@ -129,15 +136,10 @@ def _row(label: str, text: str) -> None:
 def _wrapped(text: str, indent: int) -> str:
     """Logs keep whole lines, so that they can be searched."""
     if not sys.stdout.isatty():
-        return _one_line(text)
+        return one_line(text)
     width = max(40, min(shutil.get_terminal_size().columns, 120) - indent)
-    lines = textwrap.wrap(_one_line(text), width, break_long_words=False, break_on_hyphens=False)
+    lines = textwrap.wrap(one_line(text), width, break_long_words=False, break_on_hyphens=False)
     return f"\n{' ' * indent}".join(lines)
-
-
-def _one_line(text: str) -> str:
-    """A line break in a tensor's name could otherwise forge a line of the summary, or a CI command."""
-    return wording.printable(text).replace("\n", "\\n")
 
 
 def _near(path: str) -> str:

@@ -1,11 +1,14 @@
-"""The public functions. Their arguments are the command line's flags."""
+"""The public functions. Their arguments are the command line's flags, less those that name a report's format."""
 
-from typing import Literal
+import json
+from typing import Any, Literal
 
 import torch
 
+from llmconv.errors import machine_faults
 from llmconv.paths import Where
 from llmconv.pipeline.conversion import convert
+from llmconv.pipeline.inspection import inspect_model
 from llmconv.report import Report
 from llmconv.validate.prompts import GivenPrompts
 
@@ -127,3 +130,9 @@ def check(
     from llmconv.pipeline.recheck import recheck  # which imports transformers' models
 
     return recheck(**keywords)
+
+
+@machine_faults()
+def inspect(model: Where = ".", *, revision: str | None = None) -> dict[str, Any]:
+    """What a model is, and which targets, degrees and instances it fits: the object that `inspect --json` prints."""
+    return json.loads(json.dumps(inspect_model(model, revision)))

@@ -11,7 +11,7 @@ from llmconv.dtypes import long_name
 from llmconv.errors import ArtifactError, machine_faults
 from llmconv.paths import Where
 from llmconv.pipeline.building import Builder, require_machine
-from llmconv.pipeline.freshness import is_up_to_date
+from llmconv.pipeline.freshness import difference
 from llmconv.pipeline.reporting import conclude
 from llmconv.pipeline.request import Request, take_request
 from llmconv.policies.binding import Source, open_source
@@ -19,6 +19,7 @@ from llmconv.release.manifest import REPORT
 from llmconv.release.seal import seal
 from llmconv.release.staging import Staging
 from llmconv.report import Report
+from llmconv.source.provenance import hashing
 from llmconv.targets import target_named
 from llmconv.targets.planning import choose_options, make_plan
 from llmconv.verdict import judged
@@ -38,9 +39,10 @@ def convert(
     output = request.output or Path(f"{source.checkpoint.name}-{plan.options.folder_suffix()}")
     if request.dry_run:
         return _dry_run(source, plan, output)
-    with Staging(output, source.checkpoint.folder, request.force) as staging:
-        existing = None if request.force else staging.existing
-        if existing and is_up_to_date(staging.output, existing, source, plan, request):
+    with Staging(output, source.checkpoint.folder, request.force, source.checkpoint.files()) as staging:
+        if (existing := staging.existing) and not request.force:
+            if reason := difference(staging.output, existing, source, plan, request):
+                staging.require_replaceable(reason)
             report = judged(existing.report(str(staging.output)), strict=request.strict)
             if report.verdict == "fail":
                 raise ArtifactError("validation-failed", f"{output} is up to date, but has warnings.", report)
@@ -56,15 +58,18 @@ def _build_and_publish(source: Source, plan: Plan, request: Request, staging: St
     sides = side_files(plan, source.checkpoint).values()
     assets = sum(side.stat().st_size if isinstance(side, Path) else len(side) for side in sides)
     staging.require_space(plan.size + assets + SPARE_BYTES)
-    report, digests, plan = Builder(source, plan.options, request, staging).build()
-    source.checkpoint.check_unchanged()
-    report = judged(report, strict=request.strict)
-    if report.verdict == "fail":
-        report.report_file = str(staging.leave_report(report))
-        raise ArtifactError("validation-failed", f"Nothing was published. {report.findings[0].message}", report)
-    with progress.step("Publishing"):
-        seal(staging.folder, report, digests)
-        staging.publish()
+    with hashing(source.checkpoint) as hashed_source:
+        report, digests, plan = Builder(source, plan.options, request, staging).build()
+        source.checkpoint.check_unchanged()
+        report = judged(report, strict=request.strict)
+        if report.verdict == "fail":
+            report.report_file = str(staging.leave_report(report))
+            raise ArtifactError("validation-failed", f"Nothing was published. {report.findings[0].message}", report)
+        with progress.step("Publishing"):
+            staging.flush()  # which waits for the disk, and so leaves the cores to the hashing
+            report.source = hashed_source()
+            seal(staging.folder, report, digests, repairs_allowed=request.repair)
+            staging.publish()
     return report, plan
 
 

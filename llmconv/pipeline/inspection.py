@@ -9,6 +9,7 @@ from llmconv.dtypes import short_name
 from llmconv.emulation.files import CONFIG, spec_of
 from llmconv.errors import InputError, UnsupportedError
 from llmconv.options import Dtype, parse_dtype
+from llmconv.paths import Where
 from llmconv.policies import MODEL_TYPES
 from llmconv.policies.binding import open_source
 from llmconv.policies.spec import Spec
@@ -21,7 +22,7 @@ from llmconv.targets.base import Target
 from llmconv.targets.planning import default_length, fit_of
 
 
-def inspect_model(model: str, revision: str | None) -> dict[str, Any]:
+def inspect_model(model: Where, revision: str | None) -> dict[str, Any]:
     """The object that `inspect --json` prints. Reads headers only, and downloads no weights."""
     location, dtype = locate(model, revision), None
     stored: dict[str, Any] = {"dtypes": None, "dropped": None}

@@ -13,7 +13,7 @@ from llmconv.pipeline.reporting import conclude
 from llmconv.pipeline.request import take_check_options
 from llmconv.policies.binding import open_source
 from llmconv.release.manifest import MANIFEST, Manifest, read_manifest
-from llmconv.release.verify import digest_findings
+from llmconv.release.stored import digest_findings
 from llmconv.report import Finding, Report, TokenizerOrigin
 from llmconv.targets import all_targets
 from llmconv.targets.base import Target

@@ -1,6 +1,7 @@
 """Completes a report from the checks, the plan and the source, in the same way for a conversion and a later check."""
 
 from collections.abc import Iterator
+from datetime import datetime, timezone
 
 from llmconv.convert.plan import Plan
 from llmconv.policies.binding import Source
@@ -36,6 +37,7 @@ def conclude(checks: Report | None, source: Source, plan: Plan) -> Report:
     if checks:
         findings += _tokenizer_findings(source)
     described = {
+        "verdict_time": datetime.now(timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ"),
         "findings": findings,
         "runtime_class": plan.runtime_class,
         "source": source.checkpoint.identity,

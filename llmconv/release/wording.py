@@ -20,9 +20,15 @@ LEVELS: dict[Level, str] = {
     "device": "the real runtime on its accelerator",
 }
 
+SIGNATURES = {"verified": "verified with the given key", "unverified": "present, and not checked: pass --key"}
+
 
 def facts(report: Report) -> Iterator[tuple[str, str]]:
-    """What stands under the verdict, the evidence first."""
+    """What stands under the verdict."""
+    if report.label:
+        yield "Label", report.label
+    if report.signature:
+        yield "Signature", SIGNATURES[report.signature]
     if report.first_fault:
         yield "First fault", str(report.first_fault)
     for level in report.evidence:

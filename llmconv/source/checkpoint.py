@@ -55,6 +55,7 @@ class Checkpoint:
     tokenizer_files: TokenizerFiles
     generation: Generation
     _stamps: dict[Path, Stamp]
+    listed_sha256: dict[str, str] = field(default_factory=dict)  # by name, as far as the Hub lists it
     _finite: set[str] = field(default_factory=set)
 
     def read(self, key: str) -> Tensor:
@@ -70,6 +71,10 @@ class Checkpoint:
                 )
             self._finite.add(key)
         return tensor
+
+    def files(self) -> set[Path]:
+        """The config, any index, the weights, the assets and the tokenizer's files. Some may lie outside `folder`."""
+        return {*self._stamps, *self.assets, *self.tokenizer_files.paths.values()}
 
     def check_unchanged(self) -> None:
         """Raises if a config, index or weight file has changed since it was opened."""
@@ -138,6 +143,7 @@ def open_checkpoint(
     return Checkpoint(
         name=_short_name(location),
         folder=location.folder,
+        listed_sha256=location.sha256,
         raw_config=raw,
         config=config,
         tensors=tensors,
