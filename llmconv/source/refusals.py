@@ -2,6 +2,12 @@
 
 from llmconv.errors import InputError
 
+GATHER = (
+    "After DeepSpeed ZeRO-3, gather the weights with `python zero_to_fp32.py . OUT` in the checkpoint's folder. After "
+    "FSDP, use `accelerate merge-weights SHARDS OUT`, or save again with FULL_STATE_DICT. Then copy config.json and "
+    "the tokenizer's files to OUT, and convert that."
+)
+
 
 def quantised(where: object, evidence: str) -> InputError:
     return InputError(
@@ -17,6 +23,10 @@ def lora(where: object, evidence: str) -> InputError:
         f"{where} holds a LoRA or other PEFT adapter that is not merged: {evidence}. Merge it into a new folder, and "
         "convert that: peft.AutoPeftModelForCausalLM.from_pretrained(adapter).merge_and_unload().save_pretrained(new).",
     )
+
+
+def ungathered(where: object, evidence: str) -> InputError:
+    return InputError("ungathered", f"{where} was saved while its weights were cut over ranks: {evidence}. {GATHER}")
 
 
 def gguf(where: object) -> InputError:

@@ -1,13 +1,16 @@
 """A sharded checkpoint: its index, checked against its shards."""
 
 import os
+import re
 from pathlib import Path, PurePosixPath
 
 from llmconv.errors import InputError
 from llmconv.source.config import read_json
 from llmconv.source.files import quote
+from llmconv.source.leftovers import is_buffer
 from llmconv.source.tensors import StoredTensor, open_weights
 
+_TIED = re.compile(r"(^|\.)(lm_head|embed_out|embed_tokens|wte|word_embeddings)\.weight$")
 _SAME_SAVE = "Copy the index and every shard again, from the same save."
 
 
@@ -33,7 +36,10 @@ def read_index(index_path: Path) -> dict[str, str]:
 
 
 def read_sharded(index_path: Path) -> dict[str, StoredTensor]:
-    """Every tensor, in the index's order. Each must be in the shard that the index says, and in no other."""
+    """Every tensor, in the index's order. Each must be in the shard that the index says, and in no other.
+
+    An index may omit a buffer, and list a buffer or a tied tensor that was dropped as the shards were written.
+    """
     shard_of = read_index(index_path)
     names = sorted(set(shard_of.values()))
     if missing := [name for name in names if not os.path.lexists(index_path.parent / name)]:
@@ -44,15 +50,15 @@ def read_sharded(index_path: Path) -> dict[str, StoredTensor]:
     tensors = {}
     for name in names:
         for key, tensor in open_weights(index_path.parent / name).items():
-            if shard_of.get(key) != name:
+            if shard_of.get(key, name if is_buffer(key) else None) != name:
                 claim = f"puts it in {quote(shard_of[key])}" if key in shard_of else "does not list it"
                 raise InputError(
                     "bad-index", f"{quote(name)} holds {quote(key)}, but {index_path} {claim}. {_SAME_SAVE}"
                 )
             tensors[key] = tensor
     for key, name in shard_of.items():
-        if key not in tensors:
+        if key not in tensors and not is_buffer(key) and not _TIED.search(key):
             raise InputError(
                 "bad-index", f"{index_path} puts {quote(key)} in {quote(name)}, which lacks it. {_SAME_SAVE}"
             )
-    return {key: tensors[key] for key in shard_of}
+    return {key: tensors[key] for key in shard_of if key in tensors} | tensors

@@ -12,6 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from llmconv.errors import InputError, MachineError, UnsupportedError
 from llmconv.source import checkpoint as checkpoint_module
+from llmconv.source.weight_files import WEIGHT_FILES
 from tests.source import forms
 from tests.source.forms import add_weights, edit_config, edit_json, opened, shard
 
@@ -61,7 +62,7 @@ def test_the_weights_are_those_that_transformers_picks(folder, passed_over):
     assert torch.equal(checkpoint.read(KEY), AutoModelForCausalLM.from_pretrained(folder).state_dict()[KEY])
     [finding] = checkpoint.findings
     assert finding.severity == "info"
-    assert finding.message.startswith(f"Read {checkpoint_module.WEIGHT_FILES[2 - passed_over]},")
+    assert finding.message.startswith(f"Read {WEIGHT_FILES[2 - passed_over]},")
 
 
 def test_identity(folder):
@@ -231,7 +232,7 @@ def test_unmerged_lora_keys(folder, leaf):
 
 
 def test_quantised_by_its_config(folder):
-    edit_config(folder, quantization_config={"quant_method": "gptq"})
+    edit_config(folder, quantization_config={"quant_method": "bitnet"})
     refused(folder, "quantised", "quantization_config")
 
 
@@ -287,7 +288,7 @@ def test_a_model_that_needs_its_own_code(folder):
     [
         (SHARD, ".index.json"),
         ("tf_model.h5", "another framework"),
-        ("model.fp16.safetensors", "name it model.safetensors"),
+        ("tuned.safetensors", "name it model.safetensors"),
         ("zero_to_fp32.py", "ZeRO"),
         ("optimizer.pt", "save_pretrained"),
     ],

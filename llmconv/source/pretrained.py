@@ -1,0 +1,60 @@
+"""Loads a standard folder with transformers' own loader, and accepts nothing less than the whole model."""
+
+import errno
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from llmconv.errors import InputError, machine_faults
+from llmconv.source.config import check_model_kind, parse_config, read_json
+from llmconv.source.files import cause_of, quote
+from llmconv.source.quiet import quietly
+
+_PROBLEMS = {"missing_keys": "finds no", "unexpected_keys": "has no place for", "mismatched_keys": "cannot fit"}
+
+
+def from_pretrained(folder: Path, **options: Any) -> Any:
+    """The model, at the dtype that its config names. None of the folder's code is run, and nothing is downloaded."""
+    from transformers import AutoModelForCausalLM
+
+    path = folder / "config.json"
+    raw = read_json(path)
+    check_model_kind(raw, path, [raw.get("model_type", "")])
+    parse_config(raw, path)
+    # Named, even as None, these outrank a config that asks for kernels from the Hub.
+    options = {"attn_implementation": None, "experts_implementation": None} | options
+    options |= {"trust_remote_code": False, "local_files_only": True, "use_safetensors": True}
+    try:
+        with quietly(), _without_offload_notice():
+            model, loaded = AutoModelForCausalLM.from_pretrained(
+                folder, dtype="auto", output_loading_info=True, **options
+            )
+    except Exception as error:  # a bad file can raise anything in there
+        raise_if_the_machines(error)
+        raise InputError("unloadable", f"transformers cannot load {folder}: {cause_of(error)}.") from error
+    for kind, problem in _PROBLEMS.items():
+        if loaded[kind]:
+            raise InputError("unloadable", f"In {folder}, transformers {problem} {quote(min(loaded[kind]))}.")
+    return model
+
+
+@contextmanager
+def _without_offload_notice() -> Iterator[None]:
+    logger = logging.getLogger("accelerate.big_modeling")
+    before, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = before
+
+
+def raise_if_the_machines(error: Exception) -> None:
+    """Raises `MachineError` if a library's error means that memory or the disk gave out."""
+    if os.strerror(errno.ENOSPC) in str(error):  # safetensors has one class for every error
+        error = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), "The folder for temporary files, TMPDIR")
+    if isinstance(error, MemoryError) or getattr(error, "errno", None) or "can't allocate memory" in str(error):
+        with machine_faults():
+            raise error

@@ -1,0 +1,1 @@
+"""A standard folder, which transformers and the servers that follow its layout read."""

@@ -1,0 +1,97 @@
+"""Matches a checkpoint's tensors with those of transformers' own model. Every tensor is used, or dropped by name."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from llmconv.report import Place
+from llmconv.source.checkpoint import Checkpoint
+from llmconv.source.leftovers import is_buffer
+from llmconv.source.matching import check_masks, check_names, duplicate, tied_head, wrong_shape
+from llmconv.source.skeleton import Skeleton
+
+
+class Weight(NamedTuple):
+    """A tensor of the artifact."""
+
+    stored: str  # its key in the checkpoint
+    name: str  # of the parameter or buffer that transformers loads it into
+    place: Place
+
+
+@dataclass(frozen=True)
+class Binding:
+    """What a checkpoint holds, under the keys that `save_pretrained` writes and servers expect."""
+
+    skeleton: Skeleton
+    weights: dict[str, Weight]  # in the order that a token meets them
+    buffers: list[str]  # stored, but computed afresh by every loader
+    ignored: list[str]  # weights that transformers declares no part of the model, such as a layer for drafting
+
+
+def bind(checkpoint: Checkpoint) -> Binding:
+    """Raises `InputError` for a tensor that is missing, unknown or of the wrong shape."""
+    skeleton = Skeleton(checkpoint.config, torch.float32)
+    shapes, model = skeleton.shapes, skeleton.model
+    keys = _standard_keys(checkpoint, skeleton)
+    names = {key: skeleton.name_of(key) for key in shapes}
+    strangers = [key for key in keys if key not in shapes]
+    computed = {name for name, _ in model.named_buffers()}
+    buffers = [keys.pop(key) for key in strangers if is_buffer(key) or skeleton.name_of(key) in computed]
+    ignored = [
+        keys.pop(key) for key in strangers if key in keys and _any(model._keys_to_ignore_on_load_unexpected, key)
+    ]
+
+    ties = dict(_ties(skeleton, names))
+    for copy, original in ties.items():
+        if either := keys.get(original) or keys.get(copy):
+            keys |= {original: keys.get(original, either), copy: keys.get(copy, either)}
+    # transformers would also go on without some parameters, at their random first values.
+    optional = {key for key in shapes if names[key] in computed and _any(model._keys_to_ignore_on_load_missing, key)}
+    expected = [key for key in shapes if key in keys or key not in optional]
+    check_names(checkpoint, expected, keys, next((key for key in shapes if names[key] == skeleton.head), ""))
+    for key in expected:
+        if checkpoint.tensors[keys[key]].shape != shapes[key]:
+            raise wrong_shape(checkpoint, keys[key], shapes[key], partial(_shape_under, key))
+    window = getattr(checkpoint.config, "window_size", None) or getattr(checkpoint.config, "sliding_window", None)
+    check_masks(checkpoint, dict.fromkeys(buffers, window))
+    for copy, original in ties.items():
+        if tied_head(checkpoint, keys[original], keys[copy]) == keys[original]:
+            expected.remove(copy)
+
+    places = skeleton.places()
+    weights = {key: Weight(keys[key], names[key], places[names[key]]) for key in expected}
+    return Binding(skeleton, dict(sorted(weights.items(), key=lambda item: item[1].place.order())), buffers, ignored)
+
+
+def _standard_keys(checkpoint: Checkpoint, skeleton: Skeleton) -> dict[str, str]:
+    """From each standard key to the key as stored, which may lack the base prefix or be the name in memory."""
+    shapes, prefix = skeleton.shapes, skeleton.model.base_model_prefix
+    by_name = {skeleton.name_of(key): key for key in shapes if not skeleton.is_converted(key)}
+    keys: dict[str, str] = {}
+    for stored in checkpoint.tensors:
+        renamed = stored if skeleton.is_converted(stored) else by_name.get(skeleton.name_of(stored), stored)
+        key = next((each for each in (stored, f"{prefix}.{stored}") if each in shapes), renamed)
+        if keys.setdefault(key, stored) != stored:
+            raise duplicate(checkpoint, keys[key], stored)
+    return keys
+
+
+def _ties(skeleton: Skeleton, names: dict[str, str]) -> Iterator[tuple[str, str]]:
+    """The key of each tensor that is a copy of another, with that one's."""
+    keys = {name: key for key, name in names.items()}
+    for copy, original in skeleton.model.get_expanded_tied_weights_keys(all_submodels=True).items():
+        if copy in keys and original in keys:
+            yield keys[copy], keys[original]
+
+
+def _shape_under(key: str, config: Any) -> tuple[int, ...]:
+    return Skeleton(config, torch.float32).shapes[key]
+
+
+def _any(patterns: Any, key: str) -> bool:
+    return any(re.search(pattern, key) for pattern in patterns or ())

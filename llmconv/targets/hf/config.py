@@ -1,0 +1,61 @@
+"""config.json for a standard folder: the source's, without what a run left in it, and spelt for transformers 4 and 5.
+
+transformers 4 ignores `rope_parameters` and the other new spellings in silence, and falls back to its defaults.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from llmconv.dtypes import TORCH_DTYPES, long_name
+from llmconv.errors import InputError, UnsupportedError
+from llmconv.options import Dtype
+from llmconv.source.checkpoint import Checkpoint
+from llmconv.source.config import parse_config
+from llmconv.source.settings import is_bookkeeping, model_settings
+
+# The names of the rotary base and of the rotated share of a head, where they are not the usual ones.
+_ROPE_NAMES = dict.fromkeys(("gpt_neox", "gpt_neox_japanese"), ("rotary_emb_base", "rotary_pct"))
+
+
+def standard_config(source: Checkpoint, architecture: str, dtype: Dtype) -> tuple[dict[str, Any], bool]:
+    """The file's content, and whether transformers 4's spelling could say all that the source's does."""
+    config = source.config
+    plain = {name: value for name, value in source.raw_config.items() if not is_bookkeeping(name)}
+    plain |= {"architectures": [architecture], "model_type": config.model_type}
+    plain |= dict.fromkeys(("dtype", "torch_dtype"), long_name(TORCH_DTYPES[dtype]))
+    plain["tie_word_embeddings"] = bool(getattr(config, "tie_word_embeddings", False))  # their defaults differ
+    for spelling in _for_transformers_4(type(config)._decode_special_floats(plain), config):
+        with suppress(InputError, UnsupportedError):
+            if model_settings(config).items() <= model_settings(parse_config(spelling, Path())).items():
+                return spelling, True
+    return plain, False
+
+
+def _for_transformers_4(plain: dict[str, Any], config: Any) -> Iterator[dict[str, Any]]:
+    """Spellings that it reads, best first: with two spellings of the rope settings, an edit to one would be lost."""
+    older = plain | {old: plain[new] for old, new in config.attribute_map.items() if new in plain and "expert" in old}
+    if not plain.get("rope_parameters"):
+        yield older
+        return
+    older |= _rope(config)
+    yield {name: value for name, value in older.items() if name != "rope_parameters"}
+    yield older
+
+
+def _rope(config: Any) -> dict[str, Any]:
+    rope, spelt = dict(config.rope_parameters), {}
+    if "rope_theta" not in rope:  # there are settings for each kind of layer
+        if local := rope.get("sliding_attention"):
+            spelt["rope_local_base_freq"] = local.get("rope_theta")
+        rope = dict(rope.get("full_attention") or {})
+    base, share = _ROPE_NAMES.get(config.model_type, ("rope_theta", "partial_rotary_factor"))
+    for old, new in ((base, "rope_theta"), (share, "partial_rotary_factor")):
+        if new in rope:
+            spelt[old] = rope.pop(new)
+    kind = rope.get("rope_type", "default")
+    if config.model_type == "phi3" and kind == "longrope":  # it takes these three entries and no other
+        rope = {name: rope[name] for name in ("short_factor", "long_factor")}
+    plain = kind == "default" and rope.keys() <= {"rope_type", "type"}
+    return spelt | {"rope_scaling": None if plain else rope | {"type": kind}}

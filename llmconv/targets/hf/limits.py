@@ -1,0 +1,26 @@
+"""Which models a standard folder is written for: transformers' decoder-only text models."""
+
+from functools import cache
+from typing import Any
+
+from llmconv.errors import UnsupportedError
+
+
+@cache
+def model_types() -> frozenset[str]:
+    """Those that AutoModelForCausalLM loads, less the encoders and the halves of encoder-decoder models."""
+    from transformers.models.auto import modeling_auto as auto
+
+    others = {*auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES, *auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES}
+    return frozenset(auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() - others)
+
+
+def vet(config: Any) -> None:
+    """Refuses a model with parts that text never reaches, since no check would run them."""
+    parts = [name for name in config.sub_configs if name not in ("attn_config", "ffn_config")]
+    if parts or getattr(config, "add_cross_attention", False):
+        raise UnsupportedError(
+            "not-text-only",
+            f"config.json has {' and '.join(parts) or 'add_cross_attention'}, so this {config.model_type} is more than "
+            "a text decoder. Save its language model alone, with save_pretrained(), and convert that.",
+        )

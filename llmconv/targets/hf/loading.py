@@ -1,0 +1,38 @@
+"""The lines that load a standard folder, its limits, and loading it in this process."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from llmconv.emulation.files import artifact_faults
+from llmconv.source.pretrained import from_pretrained
+from llmconv.source.quiet import quietly
+
+NO_SERVER_RAN = "No server ran this folder. vLLM, SGLang and optimum-neuron each have their own code for a family."
+NEEDS_TRANSFORMERS_5 = "Use transformers 5: this config has settings that transformers 4's spelling cannot hold."
+
+
+def load_lines(dtype: str, folder: str) -> str:
+    """Python that loads the artifact. `dtype` is in torch's spelling."""
+    return (
+        "import torch, transformers\n"
+        f"model = transformers.AutoModelForCausalLM.from_pretrained({folder!r}, dtype=torch.{dtype})\n"
+        f"\n# Or give a server the folder, as in: vllm serve FOLDER --dtype {dtype}\n"
+    )
+
+
+def generate(folder: Path, ids: list[int], count: int) -> list[int]:
+    """The prompt and up to `count` greedy tokens."""
+    model, prompt = load(folder), torch.tensor([ids])
+    # Of the artifact's defaults only the end tokens apply: the others would sample, or penalise.
+    defaults = model.generation_config
+    model.generation_config = type(defaults)(eos_token_id=defaults.eos_token_id, pad_token_id=0, max_new_tokens=count)
+    with quietly():
+        return model.generate(prompt, attention_mask=torch.ones_like(prompt))[0].tolist()
+
+
+def load(folder: Path) -> Any:
+    """transformers' own model, on the CPU."""
+    with artifact_faults():
+        return from_pretrained(folder)

@@ -1,0 +1,29 @@
+"""The options of `llmconv hf`."""
+
+from typing import Literal
+
+from pydantic import ByteSize, Field
+
+from llmconv.options import DEFAULT_LENGTH, MAX_LENGTH, Options
+
+
+class HfOptions(Options):
+    """Write MODEL, a folder or a Hub id, as a clean safetensors folder, for transformers, vLLM, SGLang and the like."""
+
+    title = "transformers"
+    levels = ("transformers",)
+
+    target: Literal["hf"] = "hf"
+    degree: int = Field(1, ge=1, le=1)  # no flag: a server cuts the weights itself
+    max_length: int = Field(
+        DEFAULT_LENGTH,
+        ge=1,
+        le=MAX_LENGTH,
+        description="The longest sequence to check.  [default: the model's, up to 2048]",
+    )
+    max_shard_size: ByteSize = Field(
+        ByteSize(5 * 10**9), gt=0, description="The most to put in one file, such as 500MB or 2GiB.  [default: 5GB]"
+    )
+
+
+OPTIONS = HfOptions

@@ -1,0 +1,111 @@
+"""The files of a standard folder. No tensor is cut, joined or rescaled."""
+
+from collections.abc import Iterator
+from functools import partial
+from math import prod
+from typing import Any
+
+import torch
+
+from llmconv.convert.plan import Name, Output, Plan, WeightFile
+from llmconv.dtypes import TORCH_DTYPES, long_name
+from llmconv.emulation.files import CONFIG
+from llmconv.options import Dtype
+from llmconv.policies.model import Lazy
+from llmconv.report import Finding
+from llmconv.source.checkpoint import Checkpoint
+from llmconv.source.files import some
+from llmconv.source.matching import common_dtype
+from llmconv.source.skeleton import Skeleton
+from llmconv.targets.hf import loading
+from llmconv.targets.hf.binding import Binding, bind
+from llmconv.targets.hf.config import standard_config
+from llmconv.targets.hf.files import INDEX, SINGLE
+from llmconv.targets.hf.options import HfOptions
+from llmconv.text.reader import TextReader
+
+OLDEST_TRANSFORMERS = (4, 57)
+
+
+def stored_dtype(checkpoint: Checkpoint) -> Dtype:
+    """The dtype of the layer matrices, apart from those that transformers would keep in f32."""
+    in_half, values = Skeleton(checkpoint.config, torch.float16), lazy_weights(checkpoint)
+    matrices = [
+        values[weight.stored]
+        for key, weight in bind(checkpoint).weights.items()
+        if weight.place.layer is not None and key.endswith("weight") and in_half.dtype_of(weight.name) == torch.float16
+    ]
+    return common_dtype({matrix.dtype: matrix.origin for matrix in matrices if matrix.shape[1:]}, "--dtype")
+
+
+def plan_hf(checkpoint: Checkpoint, options: HfOptions) -> Plan:
+    binding, values, dtype = bind(checkpoint), lazy_weights(checkpoint), TORCH_DTYPES[options.dtype]
+    loaded = Skeleton(checkpoint.config, dtype)
+    outputs = [
+        Output(Name(key), weight.place, values[weight.stored], loaded.dtype_of(weight.name))
+        for key, weight in binding.weights.items()
+    ]
+    files = _files(outputs, options.max_shard_size)
+    architecture = type(loaded.model).__name__
+    config, portable = standard_config(checkpoint, architecture, options.dtype)
+    return Plan(
+        options=options,
+        spec=None,
+        runtime_class=architecture,
+        rewrites=[],
+        findings=list(_notes(binding, outputs, dtype)),
+        weights=files,
+        documents={CONFIG: config} | ({INDEX: _index(files)} if files[1:] else {}),
+        limits=[loading.NO_SERVER_RAN, *[loading.NEEDS_TRANSFORMERS_5] * (not portable)],
+        load_lines=partial(loading.load_lines, long_name(dtype)),
+        text=TextReader(oldest=OLDEST_TRANSFORMERS),
+    )
+
+
+def lazy_weights(checkpoint: Checkpoint) -> dict[str, Lazy]:
+    return {
+        key: Lazy.stored(key, stored.shape, stored.dtype, partial(checkpoint.read, key))
+        for key, stored in checkpoint.tensors.items()
+    }
+
+
+def _files(outputs: list[Output], most: int) -> list[WeightFile]:
+    """Shards of at most `most` bytes. A larger tensor has one to itself."""
+    shards: list[list[Output]] = []
+    room = -1
+    for output in outputs:
+        if output.size > room:
+            shards.append([])
+            room = most
+        shards[-1].append(output)
+        room -= output.size
+    numbered = [f"model-{number:05}-of-{len(shards):05}.safetensors" for number in range(1, len(shards) + 1)]
+    return [
+        WeightFile(name, "safetensors", shard)
+        for name, shard in zip(numbered if shards[1:] else [SINGLE], shards, strict=True)
+    ]
+
+
+def _index(files: list[WeightFile]) -> dict[str, Any]:
+    outputs = [output for file in files for output in file.outputs]
+    return {
+        "metadata": {
+            "total_parameters": sum(prod(output.value.shape) for output in outputs),
+            "total_size": sum(output.size for output in outputs),
+        },
+        "weight_map": {output.name.key: file.path for file in files for output in file.outputs},
+    }
+
+
+def _notes(binding: Binding, outputs: list[Output], dtype: torch.dtype) -> Iterator[Finding]:
+    if binding.buffers:
+        message = f"Left out {some(binding.buffers)}: stale buffers, which every loader computes afresh."
+        yield Finding(code="buffers-dropped", severity="info", message=message)
+    if binding.ignored:
+        message = (
+            f"Left out {some(binding.ignored)}, which transformers declares no part of this model, so no check could "
+            "run them. A server that drafts tokens with them must take them from the source."
+        )
+        yield Finding(code="weights-dropped", severity="warning", message=message)
+    if kept := [output.name.key for output in outputs if output.dtype == torch.float32 != dtype]:
+        yield Finding(code="kept-in-f32", severity="info", message=f"Kept {some(kept)} in f32, as transformers does.")

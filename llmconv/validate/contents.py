@@ -1,0 +1,29 @@
+"""The checks that run no model, and are the same for every target: the files, the tensors and the text side."""
+
+from llmconv import progress
+from llmconv.convert.plan import Name
+from llmconv.emulation.files import ArtifactFiles
+from llmconv.report import Report
+from llmconv.text.check import TextCheck
+from llmconv.validate.artifact import ArtifactUnderTest
+from llmconv.validate.options import CheckOptions
+from llmconv.validate.side_files import check_config, check_side_files
+from llmconv.validate.structure import check_tensors
+
+
+def check_contents(
+    tested: ArtifactUnderTest, files: ArtifactFiles, check_options: CheckOptions, report: Report
+) -> set[Name]:
+    """Adds to a report that holds the findings on the settings. Returns the names of the tensors that are right."""
+    plan, checkpoint, prompts = tested.plan, tested.source.checkpoint, check_options.prompts
+    if not report.findings and not tested.foreign:
+        report.findings += check_config(plan, tested.folder)
+    findings, right = check_tensors(tested, files)
+    report.findings += [*findings, *check_side_files(plan, checkpoint, files, tested.foreign)]
+    python = check_options.machine.python(plan.options.target) if plan.options.environment else None
+    text = TextCheck(checkpoint, tested.folder, plan.text, python, tested.foreign, prompts.texts, prompts.conversations)
+    with progress.step("Comparing the tokenizer"):
+        report.text = text.run()
+    report.findings += text.findings
+    report.not_checked += text.not_checked
+    return right

@@ -1,0 +1,1 @@
+"""The check of a standard folder, with transformers on both sides. It needs no policy and no emulator."""

@@ -1,0 +1,68 @@
+"""Tiny random models of any of transformers' families, made by shrinking the sizes in its default config."""
+
+import inspect
+
+import torch
+import transformers
+
+from llmconv.source.quiet import quietly
+
+_NAMES_BY_SIZE = {
+    96: "vocab_size vocab_size_per_layer_input unpadded_vocab_size",
+    64: """hidden_size n_embd d_model word_embed_proj_dim attention_hidden_size embedding_dim
+        max_position_embeddings original_max_position_embeddings n_positions max_seq_len context_length""",
+    48: "intermediate_size ffn_dim ffn_hidden_size dff intermediate_size_mlp dense_intermediate_size",
+    24: """moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size
+        moe_shared_expert_intermediate_size""",
+    16: """head_dim kv_channels q_lora_rank kv_lora_rank v_head_dim linear_key_head_dim linear_value_head_dim
+        chunk_size mamba_chunk_size sliding_window window_size attention_chunk_size attention_window_size
+        global_head_dim index_head_dim""",
+    8: """rotary_dim qk_rope_head_dim qk_nope_head_dim state_size mamba_d_state ssm_state_size
+        hidden_size_per_layer_input""",
+    4: """num_hidden_layers n_layer n_layers num_layers num_attention_heads n_head n_heads attention_heads num_heads
+        num_local_experts num_experts n_routed_experts moe_num_experts linear_num_key_heads linear_num_value_heads
+        index_n_heads""",
+    2: "num_key_value_heads num_experts_per_tok moe_k moe_topk",
+    1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace bos_token_id eos_token_id",
+    0: "pad_token_id num_kv_shared_layers",
+}
+SIZES = {name: size for size, names in _NAMES_BY_SIZE.items() for name in names.split()}
+_MAMBA_HEADS = {"mamba_n_heads": 8, "mamba_d_head": 16}
+OWN_SETTINGS = {
+    "bamba": _MAMBA_HEADS | {"attn_layer_indices": [1, 3]},
+    "falcon_h1": _MAMBA_HEADS | {"mamba_d_ssm": 128},
+    "granitemoehybrid": _MAMBA_HEADS | {"layer_types": ["mamba", "attention"] * 2},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
+    "mamba2": {"num_heads": 8},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "gemma3_text": {"layer_types": ["sliding_attention", "full_attention"] * 2},
+}
+
+
+def config(model_type, **overrides):
+    config_class = transformers.CONFIG_MAPPING[model_type]
+    declared = inspect.signature(config_class).parameters
+    settings = {name: size for name, size in SIZES.items() if name in declared}
+    if "kv_lora_rank" in settings:  # latent attention has a key for each head, and derives head_dim
+        settings = {name: size for name, size in settings.items() if name != "head_dim"} | {"num_key_value_heads": 4}
+    return config_class(**settings | OWN_SETTINGS.get(model_type, {}) | overrides)
+
+
+@torch.no_grad()
+def build(model_type, **overrides):
+    """Its matrices are large enough for every layer to matter, and its norms and biases are random too."""
+    torch.manual_seed(0)
+    with quietly():
+        model = transformers.AutoModelForCausalLM.from_config(config(model_type, **overrides))
+    for name, weight in model.named_parameters():
+        if weight.dim() == 1:
+            weight += 0.05 * torch.randn_like(weight)
+        elif "A_log" not in name and "conv" not in name:
+            weight.normal_(std=0.06)
+    return model.eval()
+
+
+def save(folder, model_type, dtype=torch.float32, **overrides):
+    with quietly():
+        build(model_type, **overrides).to(dtype).save_pretrained(folder)
+    return folder
