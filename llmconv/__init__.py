@@ -11,7 +11,7 @@ from llmconv.errors import ArtifactError, InputError, LlmconvError, MachineError
 from llmconv.version import __version__
 
 if TYPE_CHECKING:
-    from llmconv.pipeline.api import check, inspect, to_deepspeed, to_neuron, to_nxd
+    from llmconv.pipeline.api import check, inspect, to_deepspeed, to_hf, to_neuron, to_nxd
     from llmconv.pipeline.loading import load
     from llmconv.release.publish import publish
     from llmconv.release.verify import verify
@@ -32,6 +32,7 @@ __all__ = [
     "load",
     "publish",
     "to_deepspeed",
+    "to_hf",
     "to_neuron",
     "to_nxd",
     "verify",
@@ -39,7 +40,7 @@ __all__ = [
 
 # Imported on first use, so that `llmconv --help` and `llmconv verify` do not wait for torch.
 _HOMES = {
-    **dict.fromkeys(("check", "inspect", "to_deepspeed", "to_neuron", "to_nxd"), "llmconv.pipeline.api"),
+    **dict.fromkeys(("check", "inspect", "to_deepspeed", "to_hf", "to_neuron", "to_nxd"), "llmconv.pipeline.api"),
     **dict.fromkeys(("Finding", "Place", "Report"), "llmconv.report"),
     "load": "llmconv.pipeline.loading",
     "publish": "llmconv.release.publish",

@@ -9,7 +9,7 @@ from llmconv.errors import InputError
 
 Self = TypeVar("Self", bound="Options")
 Dtype = Literal["f32", "f16", "bf16"]
-Level = Literal["emulator", "graph", "device"]
+Level = Literal["emulator", "transformers", "graph", "device"]
 
 DEFAULT_LENGTH = 2048
 DEFAULT_MAX_KL = 5e-2  # a larger mean KL fails
@@ -79,6 +79,11 @@ class Options(BaseModel):
     def compiled(self) -> bool:
         """Whether the artifact holds graphs that were compiled for a device."""
         return False
+
+    @classmethod
+    def standard_folder(cls) -> bool:
+        """Whether the artifact is a folder that transformers loads, and so may be a source itself."""
+        return "transformers" in cls.levels
 
     @classmethod
     def keywords(cls) -> dict[str, tuple[str, ...]]:

@@ -8,14 +8,14 @@ from llmconv.options import AnyOptions, Level
 
 Verdict = Literal["pass", "warn", "fail", "unchecked", "error"]
 Severity = Literal["info", "warning", "error"]
-Stage = Literal["embedding", "attention", "mlp", "head"]
+Stage = Literal["embedding", "attention", "mlp", "layer", "head"]
 Check = Literal["digests", "structure", "logic", "half-arithmetic", "precision", "agreement", "text"]
 PromptsFormat = Literal["text", "jsonl", "list"]
 Licence = dict[str, str | list[str]]  # the licence fields of a model card
 
 
 class Place(BaseModel):
-    """A stage of the model. `layer` is None for the embedding and the head."""
+    """A stage of the model: a whole layer, where no policy tells its parts. `layer` is None outside the layers."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -25,6 +25,8 @@ class Place(BaseModel):
     def __str__(self) -> str:
         if self.layer is None:
             return f"the {self.stage}"
+        if self.stage == "layer":
+            return f"layer {self.layer}"
         return f"layer {self.layer}'s {'MLP' if self.stage == 'mlp' else 'attention'}"
 
     def order(self) -> tuple[bool, int, bool]:

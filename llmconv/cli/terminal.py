@@ -58,6 +58,7 @@ def _rows(report: Report) -> Iterator[tuple[str, str]]:
         yield "options", report.options.flags()
     if report.evidence:
         hardware = "verified on hardware" if "device" in report.evidence else "not run on hardware"
+        hardware = "no server ran" if "transformers" in report.evidence else hardware
         yield "evidence", ", ".join(report.evidence) + ("" if report.verdict == "fail" else f" ({hardware})")
     for label, precision in [("precision", report.precision), *((run.level, run.precision) for run in report.runs)]:
         if precision and precision.mean_kl is not None and precision.top1 is not None:

@@ -99,7 +99,7 @@ class Plan:
     """Everything that a target would write, and what the report should say of it."""
 
     options: Options
-    spec: Spec  # the source's, after the rewrites: what the runtime has to compute
+    spec: Spec | None  # the source's, after the rewrites: what the runtime has to compute. None without a policy.
     runtime_class: str
     rewrites: list[Rewrite]
     findings: list[Finding]

@@ -101,6 +101,28 @@ def to_deepspeed(
     return convert("deepspeed", **locals())
 
 
+def to_hf(
+    model: Where = ".",
+    output: Where | None = None,
+    *,
+    dtype: str | torch.dtype | None = None,
+    max_shard_size: str | int | None = None,
+    max_tokens: int | None = None,
+    max_model_len: int | None = None,
+    revision: str | None = None,
+    tokenizer: Where | None = None,
+    check: str = "auto",
+    prompts: GivenPrompts | None = None,
+    thorough: bool = False,
+    max_kl: float | None = None,
+    strict: bool = False,
+    dry_run: bool = False,
+    force: bool = False,
+) -> Report:
+    """Write a folder or a Hub id as a clean safetensors folder, for any family. Fails as `to_neuron` does."""
+    return convert("hf", repair=False, **locals())
+
+
 def check(
     artifact: Where,
     source: Where | None = None,

@@ -10,10 +10,10 @@ from llmconv.errors import MachineError
 from llmconv.options import Options
 from llmconv.pipeline.reporting import conclude
 from llmconv.pipeline.request import Request
-from llmconv.policies.binding import Source
 from llmconv.release.manifest import FileDigest
 from llmconv.release.staging import Staging
 from llmconv.report import Report
+from llmconv.targets.base import AnySource
 from llmconv.targets.planning import make_plan
 from llmconv.targets.runtime import RealRuntime
 from llmconv.validate.artifact import ArtifactUnderTest
@@ -22,7 +22,7 @@ from llmconv.validate.options import CheckOptions
 from llmconv.verdict import badness
 
 
-def require_machine(source: Source, plan: Plan, check_options: CheckOptions) -> None:
+def require_machine(source: AnySource, plan: Plan, check_options: CheckOptions) -> None:
     """Raises before any long work if a check or the compiler that was asked for cannot run."""
     options = plan.options
     require_level(check_options, plan.spec, options)
@@ -55,7 +55,7 @@ class Attempt:
 class Builder:
     """Fills the staging folder with the best artifact that the allowed repairs give."""
 
-    source: Source
+    source: AnySource
     options: Options
     request: Request
     staging: Staging

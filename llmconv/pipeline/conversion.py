@@ -12,15 +12,16 @@ from llmconv.errors import ArtifactError, machine_faults
 from llmconv.paths import Where
 from llmconv.pipeline.building import Builder, require_machine
 from llmconv.pipeline.freshness import difference
+from llmconv.pipeline.opening import open_for
 from llmconv.pipeline.reporting import conclude
 from llmconv.pipeline.request import Request, take_request
-from llmconv.policies.binding import Source, open_source
 from llmconv.release.manifest import REPORT
 from llmconv.release.seal import seal
 from llmconv.release.staging import Staging
 from llmconv.report import Report
 from llmconv.source.provenance import hashing
 from llmconv.targets import target_named
+from llmconv.targets.base import AnySource
 from llmconv.targets.planning import choose_options, make_plan
 from llmconv.verdict import judged
 
@@ -34,7 +35,7 @@ def convert(
     """Converts for any target. `keywords` are the command's flags. Raises `ArtifactError` if the checks fail."""
     target, request = target_named(target_name), take_request(keywords)
     given = target.Options.given(keywords)
-    source = open_source(model, revision, tokenizer=tokenizer)
+    source = open_for(target, model, revision, tokenizer=tokenizer)
     plan = make_plan(source, choose_options(target, source, given), Repairs())
     output = request.output or Path(f"{source.checkpoint.name}-{plan.options.folder_suffix()}")
     if request.dry_run:
@@ -52,7 +53,7 @@ def convert(
     return report.model_copy(update=published | {"load_lines": plan.load_lines(str(output))})
 
 
-def _build_and_publish(source: Source, plan: Plan, request: Request, staging: Staging) -> tuple[Report, Plan]:
+def _build_and_publish(source: AnySource, plan: Plan, request: Request, staging: Staging) -> tuple[Report, Plan]:
     staging.require_replaceable()
     require_machine(source, plan, request.check_options)
     sides = side_files(plan, source.checkpoint).values()
@@ -73,7 +74,7 @@ def _build_and_publish(source: Source, plan: Plan, request: Request, staging: St
     return report, plan
 
 
-def _dry_run(source: Source, plan: Plan, output: Path) -> Report:
+def _dry_run(source: AnySource, plan: Plan, output: Path) -> Report:
     files: dict[str, list[str]] = {
         file.path: [f"{o.name.key} {list(o.value.shape)} {long_name(o.dtype)}" for o in file.outputs]
         for file in plan.weights

@@ -13,11 +13,11 @@ from llmconv.paths import Where
 from llmconv.policies import MODEL_TYPES
 from llmconv.policies.binding import open_source
 from llmconv.policies.spec import Spec
-from llmconv.source.checkpoint import WEIGHT_FILES
 from llmconv.source.config import check_model_kind, read_json
 from llmconv.source.location import locate
 from llmconv.source.shards import read_index
-from llmconv.targets import all_targets
+from llmconv.source.weight_files import WEIGHT_FILES
+from llmconv.targets import role_targets
 from llmconv.targets.base import Target
 from llmconv.targets.planning import default_length, fit_of
 
@@ -49,7 +49,7 @@ def inspect_model(model: Where, revision: str | None) -> dict[str, Any]:
         **{name: getattr(spec, name) for name in described},
         "qkv_bias": "qkv" in spec.biases,
         "windows": list(spec.windows),
-        "targets": {target.name: _fit(target, model_type, spec, dtype or "f32") for target in all_targets()},
+        "targets": {target.name: _fit(target, model_type, spec, dtype or "f32") for target in role_targets()},
     }
 
 

@@ -8,14 +8,15 @@ from llmconv.convert.repairs import read_repairs
 from llmconv.errors import ArtifactError, InputError, UnsupportedError, machine_faults
 from llmconv.options import Options, given_fields, loading_keywords
 from llmconv.paths import Where, local_path, require_utf8
+from llmconv.pipeline.opening import open_for
 from llmconv.pipeline.recording import record_if_due
 from llmconv.pipeline.reporting import conclude
 from llmconv.pipeline.request import take_check_options
-from llmconv.policies.binding import open_source
+from llmconv.policies.binding import Source
 from llmconv.release.manifest import MANIFEST, Manifest, read_manifest
 from llmconv.release.stored import digest_findings
 from llmconv.report import Finding, Report, TokenizerOrigin
-from llmconv.targets import all_targets
+from llmconv.targets import role_targets, target_named
 from llmconv.targets.base import Target
 from llmconv.validate.artifact import ArtifactUnderTest
 from llmconv.validate.levels import require_level
@@ -45,14 +46,15 @@ def recheck(
     manifest = read_manifest(folder) if (folder / MANIFEST).exists() else None
     if manifest is None:
         target = _foreign_target(folder, source is not None, record)
-        opened, findings = open_source(source or ".", revision, tokenizer=tokenizer), []
+        opened, findings = open_for(target, source or ".", revision, tokenizer=tokenizer), []
     else:
         options = _recorded_options(folder, manifest, given)
         model = _recorded_source(manifest) if source is None else (source, revision)
-        opened = open_source(*model, tokenizer=tokenizer or _recorded_tokenizer(manifest))
+        opened = open_for(target_named(options.target), *model, tokenizer=tokenizer or _recorded_tokenizer(manifest))
         findings = digest_findings(folder, manifest)
     try:
         if manifest is None:
+            assert isinstance(opened, Source)
             found = target.foreign(folder, opened, given)
             tested, findings = ArtifactUnderTest.from_another_tool(opened, folder, found), found.findings
         else:
@@ -99,7 +101,7 @@ def _recorded_tokenizer(manifest: Manifest) -> TokenizerOrigin | None:
 
 
 def _foreign_target(folder: Path, has_source: bool, recording: bool) -> Target:
-    target = next((each for each in all_targets() if each.recognises(folder)), None)
+    target = next((each for each in role_targets() if each.recognises(folder)), None)
     if target is None:
         advice = "and is in no layout that llmconv can check without one. Check the path, or convert again"
     elif recording:

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from datetime import datetime, timezone
 
 from llmconv.convert.plan import Plan
-from llmconv.policies.binding import Source
 from llmconv.report import Finding, Report
+from llmconv.targets.base import AnySource
 from llmconv.text.example import example
 from llmconv.verdict import judged
 
@@ -23,7 +23,7 @@ NO_TOKENIZER = Finding(
 )
 
 
-def conclude(checks: Report | None, source: Source, plan: Plan) -> Report:
+def conclude(checks: Report | None, source: AnySource, plan: Plan) -> Report:
     """The whole report, with its verdict. `checks` is None where none ran."""
     report = checks or Report(verdict="error", not_checked=["Everything: no check was run."])
     errors = [finding for finding in report.findings if finding.severity == "error"]
@@ -51,8 +51,8 @@ def conclude(checks: Report | None, source: Source, plan: Plan) -> Report:
     return judged(report.model_copy(update=described))
 
 
-def _tokenizer_findings(source: Source) -> Iterator[Finding]:
-    tokenizer, rows = source.checkpoint.tokenizer(), source.model.spec.vocab
+def _tokenizer_findings(source: AnySource) -> Iterator[Finding]:
+    tokenizer, rows = source.checkpoint.tokenizer(), source.checkpoint.config.vocab_size
     if tokenizer is not None and len(tokenizer) > rows:
         yield Finding(
             code="tokenizer-too-large",

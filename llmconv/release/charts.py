@@ -73,7 +73,7 @@ def _logic(report: Report) -> Iterator[Chart]:
         held = stage.error is not None and stage.threshold is not None and stage.error <= stage.threshold
         label = f"{stage.place}: {figure(stage.error)}, threshold {figure(stage.threshold)}"
         style = ("hollow" if stage.place.stage == "mlp" else "plain") + ("" if held else " fail")
-        points.append(Point(at[stage.place.stage], stage.error, label, style, stage.threshold))
+        points.append(Point(at.get(stage.place.stage, layer), stage.error, label, style, stage.threshold))
     if points:
         ticks = [(-gap, "embed"), *_ticks(0, depth - 1), (depth - 1 + gap, "head")]
         caption = (

@@ -16,6 +16,7 @@ VERDICTS: dict[Verdict, str] = {
 
 LEVELS: dict[Level, str] = {
     "emulator": "llmconv's PyTorch model of the runtime, run from the artifact's files",
+    "transformers": "transformers' own loader and model code, on the artifact and on the source; no server ran",
     "graph": "the runtime's own loader and graphs, interpreted on a CPU",
     "device": "the real runtime on its accelerator",
 }
@@ -72,6 +73,8 @@ def _precision(precision: Precision) -> str:
 
 def hardware(report: Report) -> str:
     """The sentence that says whether an accelerator ran the artifact, or nothing after a failure."""
+    if "transformers" in report.evidence:
+        return "No server has run it." if report.verdict in ("pass", "warn") else ""
     if "device" not in report.evidence:
         return "The real runtime has not run it on an accelerator." if report.verdict in ("pass", "warn") else ""
     return "Verified on hardware." if report.verdict in ("pass", "warn") else ""

@@ -3,7 +3,7 @@
 import errno
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -31,6 +31,11 @@ def quote(value: object, limit: int = 160) -> str:
     """Text from a checkpoint, made short and free of control characters."""
     text = repr(value)
     return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def some(names: Sequence[str]) -> str:
+    """The first few of a list, and the number of the others."""
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def cause_of(error: BaseException) -> str:

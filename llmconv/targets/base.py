@@ -1,7 +1,7 @@
 """What shared code asks of a target. `docs/architecture.md` has the steps to add one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
@@ -11,12 +11,14 @@ import torch
 from llmconv.convert.plan import Plan
 from llmconv.convert.repairs import Repairs
 from llmconv.emulation.emulator import Emulator
-from llmconv.options import Options
+from llmconv.emulation.files import ArtifactFiles
+from llmconv.options import Dtype, Options
 from llmconv.policies.binding import Source
 from llmconv.policies.features import Feature
 from llmconv.policies.spec import Spec
 from llmconv.reference.rounding import Rounding
 from llmconv.report import Finding
+from llmconv.source.checkpoint import Checkpoint
 from llmconv.targets.runtime import Machine, RealRuntime
 
 OwnOptions = TypeVar("OwnOptions", bound=Options)
@@ -57,15 +59,66 @@ class Foreign:
     rounding: Rounding | None = None  # the casts of its weights, where they are not those of llmconv's own artifact
 
 
-class Target(ABC, Generic[OwnOptions]):
-    """One runtime. It is given only specs whose every feature it claims."""
+@dataclass(frozen=True)
+class BareSource:
+    """A checkpoint that no policy has read: the source of a `CheckpointTarget`."""
 
+    checkpoint: Checkpoint
+
+
+AnySource = Source | BareSource
+
+
+class _AnyTarget(ABC, Generic[OwnOptions]):
     Options: type[OwnOptions]
-    features: ClassVar[frozenset[Feature]]
 
     @property
     def name(self) -> str:
         return self.Options.model_fields["target"].default
+
+    def runtime(self, machine: Machine) -> RealRuntime | None:
+        """The real runtime, whether or not this machine can run it. None if llmconv cannot drive one."""
+        return None
+
+
+class CheckpointTarget(_AnyTarget[OwnOptions]):
+    """A target whose plan starts from the checkpoint, and not from roles. transformers loads what it writes."""
+
+    offer: ClassVar[str]  # the sentence with which another target's refusal points here
+
+    @abstractmethod
+    def model_types(self) -> Collection[str]:
+        """Those that it may take."""
+
+    @abstractmethod
+    def vet(self, config: Any) -> None:
+        """Raises `UnsupportedError` for a config of those types that it does not take."""
+
+    @abstractmethod
+    def stored_dtype(self, checkpoint: Checkpoint) -> Dtype:
+        """The dtype to keep. Raises `InputError` if there is no single one."""
+
+    @abstractmethod
+    def plan(self, checkpoint: Checkpoint, options: OwnOptions) -> Plan:
+        """The artifact. Each of the checkpoint's tensors is written, or dropped by name."""
+
+    @abstractmethod
+    def files(self, folder: Path, options: OwnOptions) -> ArtifactFiles:
+        """The artifact's weight files. Raises `ArtifactError` if they do not open."""
+
+    @abstractmethod
+    def load(self, folder: Path) -> Any:
+        """transformers' own model of the artifact."""
+
+    @abstractmethod
+    def generate(self, folder: Path, ids: list[int], count: int) -> list[int]:
+        """The prompt and up to `count` greedy tokens, from that model."""
+
+
+class Target(_AnyTarget[OwnOptions]):
+    """One runtime. It is given only specs whose every feature it claims."""
+
+    features: ClassVar[frozenset[Feature]]
 
     @abstractmethod
     def fit(self, model_type: str, spec: Spec, options: OwnOptions) -> Fit:
@@ -78,10 +131,6 @@ class Target(ABC, Generic[OwnOptions]):
     @abstractmethod
     def open(self, folder: Path, options: OwnOptions, device: torch.device = CPU) -> Emulator:
         """The runtime's emulator, working from the folder's files alone. Raises `ArtifactError` if they do not load."""
-
-    def runtime(self, machine: Machine) -> RealRuntime | None:
-        """The real runtime, whether or not this machine can run it. None if llmconv cannot drive one."""
-        return None
 
     def choose_degree(self, spec: Spec, fit: Fit, options: OwnOptions, asked: int | None) -> int:
         """The degree to convert at, where other options such as an instance bear on it."""

@@ -11,23 +11,24 @@ import torch
 from llmconv.convert.plan import Plan
 from llmconv.convert.repairs import Repairs
 from llmconv.emulation.emulator import Emulator
+from llmconv.emulation.files import ArtifactFiles
 from llmconv.errors import UnsupportedError
 from llmconv.options import DEFAULT_LENGTH, Options
 from llmconv.policies.binding import Source
 from llmconv.policies.features import in_words
 from llmconv.policies.model import Model
 from llmconv.policies.spec import Spec
-from llmconv.targets import all_targets, target_named
-from llmconv.targets.base import CPU, CannotCompute, Fit, Target
+from llmconv.targets import checkpoint_targets, role_targets, target_named
+from llmconv.targets.base import CPU, AnySource, CannotCompute, CheckpointTarget, Fit, Target
 
 
 def fit_of(model_type: str, spec: Spec, options: Options) -> Fit:
     """How the options' target computes this model. Raises `UnsupportedError`, with what would work, if it cannot."""
     try:
-        return _fit(target_named(options.target), model_type, spec, options)
+        return _fit(_role_target(options), model_type, spec, options)
     except CannotCompute as error:
         others = _other_targets(model_type, spec, options)
-        elsewhere = f"Use {others}." if others else "No other target computes it: serve it with transformers."
+        elsewhere = f"Use {others}." if others else " ".join(target.offer for target in checkpoint_targets())
         raise _refusal(options, f"{error.reason} {error.advice or elsewhere}") from None
 
 
@@ -36,8 +37,13 @@ def default_length(limit: int | None) -> int:
     return min(limit or DEFAULT_LENGTH, DEFAULT_LENGTH)
 
 
-def choose_options(target: Target, source: Source, given: Mapping[str, Any]) -> Options:
+def choose_options(target: Target | CheckpointTarget, source: AnySource, given: Mapping[str, Any]) -> Options:
     """The fields that the user gave, and a default for each of the others."""
+    if isinstance(target, CheckpointTarget):
+        dtype = given.get("dtype") or target.stored_dtype(source.checkpoint)
+        length = default_length(getattr(source.checkpoint.config, "max_position_embeddings", None))
+        return target.Options.checked(**{"max_length": length, **given, "dtype": dtype})
+    assert isinstance(source, Source)
     spec = source.model.spec
     fit = fit_of(source.model_type, spec, target.Options.checked(**{"dtype": "f32", **given}))
     dtype = given.get("dtype") or source.stored_dtype(target.Options.flag("dtype"))
@@ -45,8 +51,11 @@ def choose_options(target: Target, source: Source, given: Mapping[str, Any]) -> 
     return options.model_copy(update={"degree": target.choose_degree(spec, fit, options, given.get("degree"))})
 
 
-def make_plan(source: Source, options: Options, repairs: Repairs) -> Plan:
+def make_plan(source: AnySource, options: Options, repairs: Repairs) -> Plan:
     """The artifact as lazy data. Reads no weights. Raises `UnsupportedError` for what the runtime would get wrong."""
+    if isinstance(target := target_named(options.target), CheckpointTarget):
+        return target.plan(source.checkpoint, options)
+    assert isinstance(source, Source)
     model_type, spec = source.model_type, source.model.spec
     fit = fit_of(model_type, spec, options)
     if reason := fit.degree_obstacle(options.degree):
@@ -61,14 +70,26 @@ def make_plan(source: Source, options: Options, repairs: Repairs) -> Plan:
             f"Use {flag} {fit.max_length} or less{f', or {others}' if others else ''}.",
         )
     model = source.model.labelled()
-    plan = target_named(options.target).plan(replace(source, model=model), options, repairs)
+    plan = target.plan(replace(source, model=model), options, repairs)
     _require_every_role(model, plan)
     return plan
 
 
 def open_emulator(folder: Path, options: Options, device: torch.device = CPU) -> Emulator:
     """The emulator of the options' target, on the files in `folder`."""
-    return target_named(options.target).open(folder, options, device)
+    return _role_target(options).open(folder, options, device)
+
+
+def open_files(folder: Path, options: Options) -> ArtifactFiles:
+    """The files in `folder`, as the loader of the options' target finds them."""
+    target = target_named(options.target)
+    return target.files(folder, options) if isinstance(target, CheckpointTarget) else target.open(folder, options).files
+
+
+def _role_target(options: Options) -> Target:
+    target = target_named(options.target)
+    assert isinstance(target, Target)
+    return target
 
 
 def _fit(target: Target, model_type: str, spec: Spec, options: Options) -> Fit:
@@ -85,7 +106,7 @@ def _fit(target: Target, model_type: str, spec: Spec, options: Options) -> Fit:
 def _other_targets(model_type: str, spec: Spec, options: Options, length: int = 1) -> str:
     """The commands of the other targets that would take this model at this length, or nothing."""
     commands = []
-    for target in all_targets():
+    for target in role_targets():
         with suppress(CannotCompute):
             longest = _fit(target, model_type, spec, target.Options(dtype=options.dtype)).max_length
             if target.name != options.target and length <= (longest or length):

@@ -14,7 +14,7 @@ from llmconv.options import Options
 from llmconv.policies.binding import Source
 from llmconv.policies.rounding import rounded
 from llmconv.reference.rounding import Rounding
-from llmconv.targets.base import Foreign
+from llmconv.targets.base import AnySource, Foreign
 from llmconv.targets.planning import make_plan
 
 
@@ -22,7 +22,7 @@ from llmconv.targets.planning import make_plan
 class ArtifactUnderTest:
     """A folder, its source, and the plan that leads from the one to the other."""
 
-    source: Source
+    source: AnySource
     folder: Path
     plan: Plan  # what the folder should hold
     replan: Callable[[Source], Plan]
@@ -30,7 +30,7 @@ class ArtifactUnderTest:
     rounding: Rounding | None = None  # where it is not the one in the runtime's traits
 
     @staticmethod
-    def converted(source: Source, folder: Path, options: Options, repairs: Repairs) -> "ArtifactUnderTest":
+    def converted(source: AnySource, folder: Path, options: Options, repairs: Repairs) -> "ArtifactUnderTest":
         """An artifact that llmconv wrote with these options and repairs."""
         replan = partial(make_plan, options=options, repairs=repairs)
         return ArtifactUnderTest(source, folder, replan(source), replan)
@@ -46,5 +46,6 @@ class ArtifactUnderTest:
 
         A rewrite rounds differently from its source, so the logic check runs on these.
         """
+        assert isinstance(self.source, Source)
         outputs = self.replan(rounded(self.source, rounding)).outputs()
         return {o.name: replace(o, dtype=torch.float32).load for o in outputs if o.value.computed and o.name in names}

@@ -25,6 +25,7 @@ def next_repairs(tested: ArtifactUnderTest, report: Report, measures: Measures |
     if measures is None or any(finding.check == "structure" for finding in faults):
         return None
     codes, spec = {finding.code for finding in faults}, tested.plan.spec
+    assert spec is not None
     offered = open_emulator(tested.folder, tested.plan.options).traits.repairs
     large = max(layer.scores.peak for layer in measures.layers.values()) > LARGE_SCORE
     keys_would_help = large and (any(map(blames_scores, faults)) or codes & PRECISION_CODES)

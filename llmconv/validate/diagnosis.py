@@ -11,10 +11,15 @@ from llmconv.validate.logic import StageComparison
 MOST_LISTED = 8
 
 
+def summary(stage: StageComparison) -> str:
+    """Says by how much a stage differs."""
+    error, limit = figure(finite(stage.error)), figure(finite(stage.threshold))
+    return f"In f32, {stage.place} differs from the source's: the worst token's error is {error}, against {limit}."
+
+
 def describe(stage: StageComparison, emulator: Emulator) -> str:
     """Says by how much a stage differs, in which heads or tokens, and what triggers it."""
-    error, limit = figure(finite(stage.error)), figure(finite(stage.threshold))
-    parts = [f"In f32, {stage.place} differs from the source's: the worst token's error is {error}, against {limit}."]
+    parts = [summary(stage)]
     if stage.head_errors is not None:
         parts.append(_heads(stage, emulator))
     if stage.place.stage == "embedding":

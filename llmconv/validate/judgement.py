@@ -1,6 +1,6 @@
 """The rules of checks 2 to 4: from the layerwise measurements to findings."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from llmconv.convert.repairs import non_rotary_channels
 from llmconv.dtypes import F16_MAX
@@ -11,9 +11,11 @@ from llmconv.release.wording import figure
 from llmconv.report import Check, Finding, LayerFigures, Place, Precision, Severity
 from llmconv.validate import diagnosis
 from llmconv.validate.distances import finite
+from llmconv.validate.logic import StageComparison
 from llmconv.validate.measures import LayerMeasures, Measures
 
 MAX_APPROXIMATION_KL = 5e-4
+BLUNT_THRESHOLD = 0.05  # a logic limit above this tells little, and the report says so
 MOST_DESCRIBED = 3  # stages or layers for each check; the rest are counted
 LARGE_SCORE = 100.0  # from here on, half precision rounds a score by more than 0.03
 
@@ -25,8 +27,8 @@ def finding(code: str, severity: Severity, check: Check, message: str, place: Pl
 def judge(measures: Measures, emulator: Emulator, substitution: Substitution) -> list[Finding]:
     """The findings of checks 2 to 4."""
     findings = [
-        *_few(list(_logic(measures, emulator)), "stages fail the logic check"),
-        *_few(list(_half_arithmetic(measures, emulator)), "layers fail in half precision"),
+        *few(list(_logic(measures, emulator)), "stages fail the logic check"),
+        *few(list(_half_arithmetic(measures, emulator)), "layers fail in half precision"),
         *_half_not_measured(measures, emulator.options),
         *_headroom(measures, emulator),
         *_approximation(measures, substitution),
@@ -75,13 +77,35 @@ def judge_precision(precision: Precision, options: Options, runner: str, place: 
     return [finding("precision-low", "warning", "precision", message)]
 
 
+def overflow(values: str, place: Place, options: Options) -> Finding:
+    """The finding for a layer whose `values`, as in "activations reach 1e5", do not fit f16."""
+    message = f"Layer {place.layer} overflows f16: its {values}, and f16 ends at 65,504. {_way_out(options, True)}"
+    return finding("f16-overflow", "error", "half-arithmetic", message, place)
+
+
+def low_headroom(values: str, headroom: float, place: Place, options: Options) -> Finding:
+    """The finding for a layer whose `values` only just fit f16."""
+    message = (
+        f"Layer {place.layer}'s {values}, only {headroom:.1f} times below f16's limit, so other text may overflow. "
+        f"{_way_out(options, True)}"
+    )
+    return finding("f16-headroom", "warning", "precision", message, place)
+
+
+def blunt_stages(stages: Iterable[StageComparison]) -> Iterator[str]:
+    """What was not checked, if some stage's logic limit tells little."""
+    if blunt := [stage for stage in stages if stage.threshold > BLUNT_THRESHOLD]:
+        yield f"Small logic faults in {blunt[0].place}, where the source's own f32 noise is large."
+
+
 def _way_out(options: Options, overflow: bool) -> str:
     flag = options.flag("dtype")
     wider = {"f16": "bf16" if overflow else "f32", "bf16": "f16 or f32"}.get(options.dtype)
     return f"If no other finding explains it, try {flag} {wider}." if wider else ""
 
 
-def _few(findings: list[Finding], what: str) -> list[Finding]:
+def few(findings: list[Finding], what: str) -> list[Finding]:
+    """The first few findings, and one that counts the rest."""
     rest = findings[MOST_DESCRIBED:]
     counted = (
         [rest[0].model_copy(update={"message": f"{len(rest)} more {what}, from {rest[0].place} on."})] if rest else []
@@ -118,8 +142,7 @@ def _half_arithmetic(measures: Measures, emulator: Emulator) -> Iterator[Finding
         wrong = layer.attention.failed or layer.mlp.failed
         values, place = _peak_text(layer, emulator)
         if options.dtype == "f16" and _peak(layer, emulator) > F16_MAX:
-            message = f"Layer {index} overflows f16: its {values}, and f16 ends at 65,504. {_way_out(options, True)}"
-            yield finding("f16-overflow", "error", "half-arithmetic", message, place)
+            yield overflow(values, place, options)
         elif layer.half_ratio is not None and not layer.half_ratio <= HALF_RATIO_LIMIT and not wrong:
             large = layer.scores.peak > LARGE_SCORE
             cause = f" Its attention scores reach {figure(layer.scores.peak)}." if large else ""
@@ -149,11 +172,7 @@ def _headroom(measures: Measures, emulator: Emulator) -> Iterator[Finding]:
     index, layer = max(measures.layers.items(), key=lambda item: _peak(item[1], emulator))
     if emulator.options.dtype == "f16" and 1 <= (headroom := F16_MAX / _peak(layer, emulator)) < MIN_HEADROOM:
         values, place = _peak_text(layer, emulator)
-        message = (
-            f"Layer {index}'s {values}, only {headroom:.1f} times below f16's limit, so other text may overflow. "
-            f"{_way_out(emulator.options, True)}"
-        )
-        yield finding("f16-headroom", "warning", "precision", message, place)
+        yield low_headroom(values, headroom, place, emulator.options)
     index, layer = min(measures.layers.items(), key=lambda item: item[1].scores.lowest_best)
     if layer.scores.lowest_best < emulator.traits.mask_fill / MIN_HEADROOM and not layer.attention.failed:
         message = (

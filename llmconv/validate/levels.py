@@ -26,8 +26,12 @@ def real_runtime(options: Options, machine: Machine) -> RealRuntime | None:
     return target_named(options.target).runtime(machine)
 
 
-def require_level(check_options: CheckOptions, spec: Spec, options: Options) -> None:
+def require_level(check_options: CheckOptions, spec: Spec | None, options: Options) -> None:
     """Raises unless a level that was asked for by name can run: there is never a silent step down."""
+    if spec is None:
+        if check_options.level not in ("auto", "none"):
+            raise InputError("bad-option", "No server or emulator runs this target. Use --check auto or none.")
+        return
     if check_options.level not in ("graph", "device"):
         return
     level, runtime = cast(Level, check_options.level), real_runtime(options, check_options.machine)

@@ -10,15 +10,16 @@ from llmconv import progress
 from llmconv.emulation.emulator import Emulator
 from llmconv.errors import ArtifactError, MachineError
 from llmconv.options import Level
+from llmconv.policies.binding import Source
 from llmconv.reference.proof import open_reference, skips_slots
 from llmconv.report import Finding, Place, Report
 from llmconv.targets.planning import open_emulator
 from llmconv.targets.runtime import RealRuntime, Run
-from llmconv.text.check import TextCheck
 from llmconv.validate.agreement import check_agreement, run_of
 from llmconv.validate.artifact import ArtifactUnderTest
+from llmconv.validate.contents import check_contents
 from llmconv.validate.evaluation import judge_prompts, prompt_results
-from llmconv.validate.judgement import finding, judge, layer_figures
+from llmconv.validate.judgement import blunt_stages, finding, judge, layer_figures
 from llmconv.validate.layerwise import LayerwiseComparison
 from llmconv.validate.levels import check_device, choose_level, real_runtime
 from llmconv.validate.measures import Measures
@@ -27,10 +28,8 @@ from llmconv.validate.probes import PROSE_TOKENS, Texts, build_probes
 from llmconv.validate.sampling import SAMPLE_END, thinned
 from llmconv.validate.service import service_tokens
 from llmconv.validate.settings import allowed_substitution, check_settings
-from llmconv.validate.side_files import check_config, check_side_files
-from llmconv.validate.structure import check_tensors
+from llmconv.validate.standard.check import check_standard_folder
 
-BLUNT_THRESHOLD = 0.05  # a logic limit above this tells little, and the report says so
 NEVER_STARTED = ("kernel-build", "gpu-memory")  # these say nothing of the artifact, as a crash or a hang might
 SIZES = ("layers", "hidden", "heads", "head_dim", "vocab", "projected_dim")
 
@@ -40,22 +39,21 @@ def validate(tested: ArtifactUnderTest, check_options: CheckOptions) -> tuple[Re
     report = Report(verdict="error")
     with torch.no_grad(), _full_f32():
         try:
-            return report, _check(tested, check_options, report)
+            if tested.plan.spec is not None:
+                return report, _check(tested, check_options, report)
+            check_standard_folder(tested, check_options, report)
         except ArtifactError as error:
             report.findings.append(finding(error.code, "error", "structure", error.message))
-            return report, None
+    return report, None
 
 
 def _check(tested: ArtifactUnderTest, check_options: CheckOptions, report: Report) -> Measures | None:
     plan, device = tested.plan, check_device()
     options, wanted = plan.options, plan.spec
+    assert wanted is not None and isinstance(tested.source, Source)
     emulator, checkpoint = open_emulator(tested.folder, options, device), tested.source.checkpoint
     report.findings += check_settings(wanted, emulator, tested.foreign)
-    if not report.findings and not tested.foreign:
-        report.findings += check_config(plan, tested.folder)
-    findings, right = check_tensors(tested, emulator.files)
-    report.findings += [*findings, *check_side_files(plan, checkpoint, emulator.files, tested.foreign)]
-    _check_text(tested, check_options, report)
+    right = check_contents(tested, emulator.files, check_options, report)
     if any(getattr(wanted, size) != getattr(emulator.spec, size) for size in SIZES) or _short_table(emulator):
         report.not_checked.append("No probe was run: the artifact's sizes are not the source's.")
         report.findings.append(finding("sizes-differ", "error", "structure", report.not_checked[-1]))
@@ -124,23 +122,6 @@ def _check(tested: ArtifactUnderTest, check_options: CheckOptions, report: Repor
     return measures
 
 
-def _check_text(tested: ArtifactUnderTest, check_options: CheckOptions, report: Report) -> None:
-    options, prompts = tested.plan.options, check_options.prompts
-    check = TextCheck(
-        tested.source.checkpoint,
-        tested.folder,
-        tested.plan.text,
-        check_options.machine.python(options.target) if options.environment else None,
-        tested.foreign,
-        prompts.texts,
-        prompts.conversations,
-    )
-    with progress.step("Comparing the tokenizer"):
-        report.text = check.run()
-    report.findings += check.findings
-    report.not_checked += check.not_checked
-
-
 def _run_for_real(
     runtime: RealRuntime,
     level: Level,
@@ -205,8 +186,7 @@ def _not_checked(comparison: LayerwiseComparison, evidence: list[Level], has_tex
         yield "Real text: the source has no tokenizer, so the probes were seeded random ids."
     if any(p.prompt_number and p.ids.shape[1] == options.max_length for p in probes):
         yield f"Anything in your prompts past {options.max_length} tokens."
-    if blunt := [stage for stage in comparison.measures.stages() if stage.threshold > BLUNT_THRESHOLD]:
-        yield f"Small logic faults in {blunt[0].place}, where the source's own f32 noise is large."
+    yield from blunt_stages(comparison.measures.stages())
 
 
 @contextmanager

@@ -82,7 +82,7 @@ class LayerWithSinks(LayerSpec):
     sinks: bool = False
 
 
-@pytest.mark.parametrize("name", targets.BUILT_IN)
+@pytest.mark.parametrize("name", [target.name for target in targets.role_targets()])
 def test_a_feature_that_no_target_claims_is_refused_by_each(name):
     llama, options = policy_for("llama").describe(tiny.config("llama")), TARGET_OPTIONS[name](dtype="f32")
     spec = SpecWithSoftCap(**{field.name: getattr(llama, field.name) for field in fields(llama)})

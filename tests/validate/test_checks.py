@@ -12,7 +12,7 @@ import llmconv
 from llmconv.convert import rewrites
 from llmconv.emulation import attention
 from llmconv.reference.modes import HalfMode
-from llmconv.targets import all_targets
+from llmconv.targets import role_targets
 from llmconv.targets.deepspeed import emulator as deepspeed_emulator
 from llmconv.targets.deepspeed.emulator import DeepSpeedEmulator
 from llmconv.targets.neuron.emulator import NeuronEmulator
@@ -140,7 +140,7 @@ class StandInRuntime:
 @pytest.fixture
 def runtime(monkeypatch):
     def install(**behaviour):
-        for target in all_targets():
+        for target in role_targets():
             monkeypatch.setattr(type(target), "runtime", lambda *_: StandInRuntime(**behaviour))
 
     return install
