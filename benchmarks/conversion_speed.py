@@ -1,11 +1,13 @@
 """Time and peak memory of each command, beside a plain copy in the same run. Needs about 30 GB of disk.
 
-python -m benchmarks.conversion_speed WORK_FOLDER [--format bin] [--only copy neuron-none ...]
+python -m benchmarks.conversion_speed WORK_FOLDER [--format bin] [--layers N] [--only copy neuron-none ...]
 
-Checkpoints are written into the folder if they are not there yet, and are kept.
+Every conversion includes the source's digests: a row fails if its manifest lacks one. The row `sha256` is the hashing
+alone, on one thread. Checkpoints are written into the folder if they are not there yet, and are kept.
 """
 
 import argparse
+import json
 import multiprocessing
 import os
 import shutil
@@ -17,6 +19,7 @@ from pathlib import Path
 LLMCONV = str(Path(sys.executable).with_name("llmconv"))
 NEURON, DEEPSPEED = ["neuron", "--tp", "8", "--amp", "f16"], ["deepspeed", "--mp", "2"]
 FULL, TENTH = 28, 3  # layers
+HASH_FILES = "import sys; from llmconv.release.manifest import digest_file; list(map(digest_file, sys.argv[1:]))"
 
 
 def measure(command, cold=None):
@@ -53,16 +56,24 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("work", type=Path)
     parser.add_argument("--format", choices=["safetensors", "bin"], default="safetensors")
+    parser.add_argument("--layers", type=int, default=FULL, help="fewer for a trial, in which start-up weighs more")
     parser.add_argument("--only", nargs="+", help="the rows to run, in this order")
     arguments = parser.parse_args()
     output = arguments.work / "output"
 
     def converting(layers, *flags):
         source = checkpoint(arguments.work, layers, arguments.format)
-        return measure([LLMCONV, flags[0], source, *flags[1:], "-o", output], source)
+        figures = measure([LLMCONV, flags[0], source, *flags[1:], "-o", output], source)
+        if json.loads((output / "llmconv.json").read_text())["source"]["sha256"].keys() != set(os.listdir(source)):
+            sys.exit("The manifest lacks the digest of a source file.")
+        return figures
+
+    def hashing():
+        source = checkpoint(arguments.work, arguments.layers, arguments.format)
+        return measure([sys.executable, "-c", HASH_FILES, *source.iterdir()], source)
 
     def copying():
-        source = checkpoint(arguments.work, FULL, arguments.format)
+        source = checkpoint(arguments.work, arguments.layers, arguments.format)
         return measure(["sh", "-c", 'cp -r --reflink=never "$0" "$1" && sync', source, output], source)
 
     def small():
@@ -76,10 +87,11 @@ def main():
 
     rows = {
         "copy": copying,
-        "neuron-none": lambda: converting(FULL, *NEURON, "--check", "none"),
-        "deepspeed-none": lambda: converting(FULL, *DEEPSPEED, "--check", "none"),
-        "neuron": lambda: converting(FULL, *NEURON),
-        "deepspeed": lambda: converting(FULL, *DEEPSPEED),
+        "sha256": hashing,
+        "neuron-none": lambda: converting(arguments.layers, *NEURON, "--check", "none"),
+        "deepspeed-none": lambda: converting(arguments.layers, *DEEPSPEED, "--check", "none"),
+        "neuron": lambda: converting(arguments.layers, *NEURON),
+        "deepspeed": lambda: converting(arguments.layers, *DEEPSPEED),
         "neuron-tenth": lambda: converting(TENTH, *NEURON),
         "deepspeed-tenth": lambda: converting(TENTH, *DEEPSPEED),
         "distilgpt2": small,
