@@ -1,9 +1,9 @@
 name: llmconv
-description: Convert a causal language model for AWS Neuron or DeepSpeed, then validate, verify or publish the artifact
+description: Convert a causal language model for an inference runtime, then validate, verify or publish the artifact
 
 inputs:
   command:
-    description: neuron, nxd, deepspeed, validate, verify or publish
+    description: neuron, nxd, deepspeed, hf, validate, verify or publish
     required: true
   path:
     description: The model (a folder or a Hub id) to convert, or the artifact (for verify and publish, also a URL)
@@ -81,8 +81,8 @@ runs:
         command, path, destination, options = (
             os.environ[f"INPUT_{name}"] for name in ("COMMAND", "PATH", "DESTINATION", "OPTIONS")
         )
-        if command not in ("neuron", "nxd", "deepspeed", "validate", "verify", "publish"):
-            sys.exit(f"{command!r} is not a command. Use neuron, nxd, deepspeed, validate, verify or publish.")
+        if command not in ("neuron", "nxd", "deepspeed", "hf", "validate", "verify", "publish"):
+            sys.exit(f"{command!r} is not a command. Use neuron, nxd, deepspeed, hf, validate, verify or publish.")
         folder = tempfile.mkdtemp(prefix="llmconv-", dir=os.environ["RUNNER_TEMP"])
         outputs = {"json": f"{folder}/result.json"}
         summary = f"{folder}/summary.md"

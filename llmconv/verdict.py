@@ -7,7 +7,7 @@ from llmconv.report import Finding, Report, Verdict
 
 STRICT = Finding(code="strict", severity="error", message="--strict makes any warning a failure.")
 
-_STRENGTH: dict[Level, int] = {"emulator": 1, "graph": 2, "device": 3}
+_STRENGTH: dict[Level, int] = {"emulator": 1, "transformers": 1, "graph": 2, "device": 3}
 _BEST_FIRST: tuple[Verdict, ...] = ("pass", "warn", "unchecked", "fail")
 _SEVERITIES = ("error", "warning", "info")
 

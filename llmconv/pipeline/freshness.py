@@ -9,12 +9,12 @@ from llmconv.convert.writer import side_files
 from llmconv.errors import ArtifactError
 from llmconv.options import Options
 from llmconv.pipeline.request import Request
-from llmconv.policies.binding import Source
 from llmconv.release.manifest import COMPILED, README, REPORT, Manifest
 from llmconv.release.stored import digest_findings
 from llmconv.report import SourceIdentity
 from llmconv.source.provenance import hashing
-from llmconv.targets.planning import open_emulator
+from llmconv.targets.base import AnySource
+from llmconv.targets.planning import open_files
 from llmconv.validate.artifact import ArtifactUnderTest
 from llmconv.validate.options import CheckOptions
 from llmconv.validate.structure import check_tensors
@@ -23,7 +23,7 @@ from llmconv.version import __version__
 _REPAIRABLE = {"repair-exists", "precision-low"}  # the findings of a published artifact that can call for a repair
 
 
-def difference(folder: Path, manifest: Manifest, source: Source, plan: Plan, request: Request) -> str | None:
+def difference(folder: Path, manifest: Manifest, source: AnySource, plan: Plan, request: Request) -> str | None:
     """None if the artifact is intact, was made in the same way from this source, and was checked as far as asked.
 
     Otherwise the first thing that differs, as a clause about "it". What is quick to tell comes first.
@@ -64,11 +64,11 @@ def _other_making(manifest: Manifest, identity: SourceIdentity, repair: bool) ->
 
 
 def _too_little_checking(manifest: Manifest, asked: CheckOptions) -> str | None:
-    wanted = {"none": None, "auto": "emulator"}.get(asked.level, asked.level)
+    wanted = {"none": None, "auto": manifest.options.levels[0]}.get(asked.level, asked.level)
     if manifest.verdict == "fail":
         return "it has failed a check"
     if wanted not in (None, *manifest.evidence):
-        return f"it lacks {wanted} evidence, which `llmconv validate --check {wanted} --record` would add"
+        return f"it lacks {wanted} evidence, which `llmconv validate --check {asked.level} --record` would add"
     if not asked.prompts.covered_by(manifest.prompts):
         return "it was not checked with these --prompts"
     if asked.thorough > manifest.thorough:
@@ -76,7 +76,7 @@ def _too_little_checking(manifest: Manifest, asked: CheckOptions) -> str | None:
     return None
 
 
-def _other_content(folder: Path, manifest: Manifest, source: Source, plan: Plan) -> str | None:
+def _other_content(folder: Path, manifest: Manifest, source: AnySource, plan: Plan) -> str | None:
     if manifest.source.sha256:  # which the first release did not record
         with progress.step("Hashing the source"), hashing(source.checkpoint) as identity:
             if changed := _changed_files(manifest.source.sha256, identity().sha256):
@@ -107,6 +107,6 @@ def _other_plan(tested: ArtifactUnderTest, manifest: Manifest) -> str | None:
     for path, content in sides.items():
         if (tested.folder / path).read_bytes() != (content.read_bytes() if isinstance(content, Path) else content):
             return f"its {path!r} is not the one that would be written now"
-    if check_tensors(tested, open_emulator(tested.folder, tested.plan.options).files)[0]:
+    if check_tensors(tested, open_files(tested.folder, tested.plan.options))[0]:
         return "its weights are not this source's"
     return None

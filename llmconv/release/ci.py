@@ -45,8 +45,8 @@ def junit(report: Report) -> str:
 
 def _held(check: Check, report: Report) -> bool:
     """A check counts as passed only where the report shows that it ran and held."""
-    accepted = report.verdict in ("pass", "warn") and "emulator" in report.evidence
-    half = report.options is not None and report.options.dtype != "f32"
+    accepted = report.verdict in ("pass", "warn") and bool(report.evidence)
+    half = "emulator" in report.evidence and report.options is not None and report.options.dtype != "f32"
     ratios = [layer.half_ratio for layer in report.layers]
     within = bool(ratios) and all(ratio is not None and ratio <= HALF_RATIO_LIMIT for ratio in ratios)
     return {

@@ -71,7 +71,7 @@ def weak_evidence(artifact: StoredArtifact, needed: Level, reason: str) -> Itera
 
 def how_to_validate(manifest: Manifest, needed: Level) -> str:
     level = next((each for each in manifest.options.levels if strength([each]) >= strength([needed])), needed)
-    return f"Run `llmconv validate --check {level} --record` on it first."
+    return f"Run `llmconv validate --check {'auto' if level == 'transformers' else level} --record` on it first."
 
 
 def refusal(code: str, message: str) -> Finding:

@@ -1,3 +1,4 @@
+import ast
 import os
 import re
 import shutil
@@ -10,6 +11,7 @@ import click
 import pytest
 import yaml
 
+from llmconv.targets import BUILT_IN
 from tests import tiny
 from tests.release import samples
 
@@ -31,6 +33,11 @@ def test_the_documented_workflow_passes_actionlint(tmp_path):
     result = lint(tmp_path, WORKFLOW)
     assert result.returncode == 0, result.stdout + result.stderr
     assert '"flags" is not defined in action' in lint(tmp_path, WORKFLOW.replace("options:", "flags:")).stdout
+
+
+def test_every_target_is_a_command():
+    commands = re.search(r"if command not in (\(.*\)):\n *sys.exit", ACTION["runs"]["steps"][-1]["run"])[1]
+    assert set(ast.literal_eval(commands)) == {*BUILT_IN, "validate", "verify", "publish"}
 
 
 def test_no_input_is_pasted_into_a_script():

@@ -11,8 +11,10 @@ from pathlib import Path
 import pytest
 
 import llmconv
+from llmconv.options import TARGET_OPTIONS
 from llmconv.pipeline.recording import record_if_due
 from llmconv.release.manifest import read_manifest
+from llmconv.targets import BUILT_IN
 from tests import tiny
 from tests.converting import codes, edit
 from tests.release import samples
@@ -90,6 +92,15 @@ def test_a_run_that_is_not_up_to_date_says_what_differs(source, change, options,
         change(source)
     with pytest.raises(llmconv.InputError, match=re.escape(said)):
         convert(source, **plain | options)
+
+
+@pytest.mark.parametrize("target", BUILT_IN)
+def test_every_targets_artifact_is_up_to_date_and_can_be_published(tiny_source, tmp_path, target, monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    check = "emulator" if "emulator" in TARGET_OPTIONS[target].levels else "auto"
+    arguments = target, tiny_source("llama", num_hidden_layers=1), "--max-tokens=128", "-o", tmp_path / "out"
+    assert (run(*arguments, "--check", check), run(*arguments)) == ((0, "pass"), (0, "up to date"))
+    assert run("publish", tmp_path / "out", tmp_path / "copy", "--require=emulator") == (0, "pass")
 
 
 def test_without_recorded_digests_the_weights_are_still_compared(source, tmp_path):
