@@ -2,54 +2,81 @@
 
 Each shape gets random f16 weights, which are saved, converted and loaded as a user's would be.
 
-    python benchmarks/decode_speed.py [--shapes gptj-6b llama-7b] [--batches 1 8] [--compiled-batches 1 8] [--profile]
+    python benchmarks/decode_speed.py [--shapes gptj-6b llama-7b] [--batches 1 8] [--prompt 128] [--profile]
 """
 
 import argparse
-import cProfile
 import functools
-import pstats
+import os
 import statistics
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
 
 import llmconv
+from llmconv.targets.deepspeed.decoding import SWITCH
 
 SHAPES = {"llama-7b": transformers.LlamaConfig, "gptj-6b": transformers.GPTJConfig}  # the defaults are these sizes
-PROMPT, NEW, REPEATS = 128, 128, 3
+NEW, REPEATS = 128, 3
+
+Generate = Callable[..., Any]
 
 
-def generation(model: Any, rows: int, **settings: Any) -> Callable[..., Any]:
-    ids = torch.randint(3, 32000, (rows, PROMPT), generator=torch.Generator().manual_seed(0)).cuda()
+def prompts(rows: int, length: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Tokens and their mask. The first row is full, and each later one has more padding, up to nearly half."""
+    ids = torch.randint(3, 32000, (rows, length), generator=torch.Generator().manual_seed(0))
+    mask = torch.arange(length) >= torch.arange(rows)[:, None] * length // (2 * rows)
+    return (ids * mask).cuda(), mask.long().cuda()
+
+
+def generation(model: Any, rows: int, length: int, **settings: Any) -> Generate:
+    ids, mask = prompts(rows, length)
     settings |= {"max_new_tokens": NEW, "min_new_tokens": NEW, "do_sample": False, "pad_token_id": 0}
-    return functools.partial(model.generate, ids, attention_mask=torch.ones_like(ids), **settings)
+    return functools.partial(model.generate, ids, attention_mask=mask, **settings)
 
 
-def rate(generate: Callable[..., Any], warm_ups: int = 1) -> float:
-    """New tokens in all rows over the median time of a whole call, prompt included."""
-    seconds = []
-    for _ in range(warm_ups + REPEATS):
+def seconds(work: Callable[[], Any]) -> float:
+    """The median time of a call, after one to warm up."""
+    times = []
+    for _ in range(1 + REPEATS):
         start = time.perf_counter()
-        tokens = generate().cpu()[:, PROMPT:].numel()
-        seconds.append(time.perf_counter() - start)
-    return tokens / statistics.median(seconds[warm_ups:])
+        work()
+        torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[1:])
+
+
+def bandwidth() -> float:
+    """Bytes a second, read and written, in a large copy on the GPU."""
+    source, copy = torch.randn(2, 2**28, device="cuda")
+    return 40 * source.nbytes / seconds(lambda: [copy.copy_(source) for _ in range(20)])
+
+
+def bytes_per_step(model: Any, rows: int, length: int) -> float:
+    """What a step must read, in f16: every weight but the embedding's, and the mean of the unpadded cache."""
+    config = model.config
+    weights = model.num_parameters() - model.get_input_embeddings().weight.numel()
+    tokens = int(prompts(rows, length)[1].sum()) + rows * NEW / 2
+    return 2 * (weights + tokens * 2 * config.num_hidden_layers * config.hidden_size)
 
 
 @torch.no_grad()
-def distance(ours: Any, theirs: Any) -> float:
-    """Relative L2 between the logits of our decoding steps and transformers' on the same tokens."""
-    found = generation(ours, 2)(return_dict_in_generate=True, output_logits=True)
-    expected = theirs(found.sequences[:, :-1]).logits[:, PROMPT - 1 :].float()
-    return float((torch.stack(found.logits, 1) - expected).norm() / expected.norm())
+def distance(ours: Any, theirs: Any, length: int) -> float:
+    """Relative L2 between the logits of our decoding steps and transformers' on the same tokens, in a padded row."""
+    found = generation(ours, 2, length)(return_dict_in_generate=True, output_logits=True)
+    padding = int((prompts(2, length)[1][1] == 0).sum())
+    expected = theirs(found.sequences[1:, padding:-1]).logits[0, -NEW:].float()
+    return float((torch.stack(found.logits, 1)[1] - expected).norm() / expected.norm())
 
 
-def build(shape: str) -> tuple[Any, Any]:
+def build(shape: str) -> tuple[Any, Any, Any]:
+    """The artifact loaded with graphs and without, and its source."""
     torch.manual_seed(0)
     with torch.device("cuda"):
         theirs = transformers.AutoModelForCausalLM.from_config(SHAPES[shape](), dtype=torch.float16).eval()
@@ -57,35 +84,64 @@ def build(shape: str) -> tuple[Any, Any]:
         source, artifact = Path(name, "source"), Path(name, "artifact")
         theirs.save_pretrained(source)
         llmconv.to_deepspeed(source, output=artifact, dtype="f16", check="none")
-        return llmconv.load(artifact), theirs
+        with mock.patch.dict(os.environ, {SWITCH: "0"}):
+            eager = llmconv.load(artifact)
+        return llmconv.load(artifact), eager, theirs
+
+
+def compiled(model: Any, rows: int, length: int) -> Generate:
+    """transformers with a static cache, which it compiles into CUDA graphs, here for this batch size alone.
+
+    The cache is kept between calls, since a new one would have the graphs recorded again.
+    """
+    cache = transformers.StaticCache(model.config, max_cache_len=length + NEW - 1)
+    settings = {"past_key_values": cache, "compile_config": transformers.CompileConfig(dynamic=False)}
+    generate = generation(model, rows, length, **settings)
+
+    def from_the_start() -> Any:
+        cache.reset()
+        return generate()
+
+    from_the_start()
+    return from_the_start
+
+
+def profile(generate: Generate) -> None:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as kernels:
+        generate(max_new_tokens=16, min_new_tokens=16)
+    print(kernels.key_averages().table(sort_by="device_time_total", row_limit=20))
+
+
+def measure(shape: str, arguments: argparse.Namespace) -> None:
+    length, (graphs, eager, theirs) = arguments.prompt, build(shape)
+    rivals = {rows: compiled(theirs, rows, length) for rows in arguments.batches}
+    apart = [f"{distance(model, theirs, length):.1e}" for model in (graphs, eager)]
+    print(f"{shape}: logits differ from transformers' by {apart[0]} with graphs, and {apart[1]} without")
+    copied = bandwidth()
+    for rows, rival in rivals.items():
+        calls = generation(graphs, rows, length), generation(eager, rows, length), rival
+        fast, slow, usual = (rows * NEW / seconds(call) for call in calls)
+        limit = rows * copied / bytes_per_step(theirs, rows, length)
+        print(
+            f"{shape} batch {rows}: graphs {fast:.0f}, eager {slow:.0f}, compiled transformers {usual:.0f} "
+            f"({fast / usual:.2f} times); {fast / limit:.0%} of the limit of {limit:.0f} at {copied / 1e12:.2f} TB/s"
+        )
+    if arguments.profile:  # last, since the profiler slows every later launch
+        for rows in arguments.batches:
+            profile(generation(graphs, rows, length))
+    torch.compiler.reset()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
-    parser.add_argument("--batches", nargs="+", type=int, default=[1, 8])
-    parser.add_argument("--compiled-batches", nargs="*", type=int, default=[1, 8], help="each takes a minute")
-    parser.add_argument("--profile", action="store_true", help="also show where our loop spends the host's time")
+    parser.add_argument("--batches", nargs="+", type=int, default=[1, 8], help="each takes a minute to compile")
+    parser.add_argument("--prompt", type=int, default=128, help="tokens in each row, padding included")
+    parser.add_argument("--profile", action="store_true", help="also show where the GPU's time goes")
     arguments = parser.parse_args()
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, transformers {transformers.__version__}")
-    sources = {}
     for shape in arguments.shapes:
-        ours, theirs = build(shape)
-        sources[shape] = theirs
-        print(f"{shape}: logits differ by {distance(ours, theirs):.1e}; attention {theirs.config._attn_implementation}")
-        for rows in arguments.batches:
-            fast, default = rate(generation(ours, rows)), rate(generation(theirs, rows))
-            print(f"{shape} batch {rows}: llmconv {fast:.0f}, transformers {default:.1f} ({fast / default:.2f} times)")
-        if arguments.profile:
-            with cProfile.Profile() as profile:
-                generation(ours, 1)()
-            pstats.Stats(profile).sort_stats("tottime").print_stats(12)
-        del ours
-    for shape, theirs in sources.items():
-        for rows in arguments.compiled_batches:
-            compiled = rate(generation(theirs, rows, cache_implementation="static"), warm_ups=2)
-            print(f"{shape} batch {rows}: transformers with a static cache, compiled {compiled:.0f}")
-        torch.compiler.reset()
+        measure(shape, arguments)
 
 
 if __name__ == "__main__":

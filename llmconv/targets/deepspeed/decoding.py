@@ -1,0 +1,161 @@
+"""Decoding steps as CUDA graphs: one launch for all of a model's layers, where eager decoding waits for the host."""
+
+import gc
+import os
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from llmconv import progress
+from llmconv.options import Options
+from llmconv.targets.deepspeed import limits
+from llmconv.targets.deepspeed.engine import KernelEngine
+from llmconv.targets.deepspeed.files import DeepSpeedFiles
+from llmconv.targets.deepspeed.group import Group
+
+SWITCH = "LLMCONV_CUDA_GRAPHS"  # 0 keeps decoding eager
+MOST_GRAPHS = 8  # for each model; the one that was used longest ago makes way
+
+
+@dataclass(frozen=True)
+class _Step:
+    """A graph of the layers, and the tensors that it reads and writes."""
+
+    graph: torch.cuda.CUDAGraph
+    hidden: Tensor
+    padding: Tensor
+    output: Tensor
+
+
+class GraphEngine(KernelEngine):
+    """Runs prompts as `KernelEngine` does, and replays a graph for each later token. Several ranks decode eagerly.
+
+    A graph holds DeepSpeed's kernels for all but attention, and with them a number of rows and the workspace's address.
+    Those two choose it. Lengths, padding and the cache's place are data, so one graph serves any sequence.
+    """
+
+    def __init__(self, files: DeepSpeedFiles, options: Options, group: Group) -> None:
+        super().__init__(files, options, group)
+        self._steps: dict[tuple[int, int], _Step] = {}
+        self.uses_graphs = options.degree == 1 and os.environ.get(SWITCH) != "0" and self._build_attention()
+
+    def start(self, length: int | None = None) -> None:
+        super().start(length)
+        self._step: _Step | None = None
+
+    @torch.inference_mode(False)
+    def _build_attention(self) -> bool:
+        """Compiles the attention kernel by running it once, and says whether that worked."""
+        spec, zeros = self.spec, partial(torch.zeros, dtype=self._dtype, device=self.device)
+        try:
+            with progress.step("Building the decoding kernel"), self._on_device():
+                from llmconv.targets.deepspeed.decode_attention import DecodeAttention  # which imports Triton
+
+                self._attention = DecodeAttention(spec, self.options.max_length, self.device)
+                keys, values = zeros(2, 1, spec.heads, 1, spec.head_dim)
+                self._attention.use([(keys, values)] * spec.layers)
+                self._attention(0, zeros(1, 1, spec.qkv_width), zeros(1, dtype=torch.long))
+                self._capture = Capturer()
+        except Exception as error:  # Triton, its C compiler and ptxas share no exception class
+            warnings.warn(
+                "Decoding without CUDA graphs, which is slower, because Triton could not build their attention kernel. "
+                f"Set {SWITCH}=0 to decode so without trying. It said: {str(error)[-1000:]}",
+                stacklevel=2,
+            )
+            return False
+        return True
+
+    def _on_device(self) -> torch.cuda.device:
+        return torch.cuda.device(self.device.index if self.device.type == "cuda" else -1)
+
+    def _run(self, ids: Tensor, mask: Tensor) -> Tensor:
+        if not (self.uses_graphs and self._cached):
+            return super()._run(ids, mask)
+        self._attention.seek(self._cached)
+        if self._step is None:
+            self._attention.use([self._cache_of(layer) for layer in self._layers])
+            self._step = self._step_for(len(ids))
+            self._step.padding.zero_()
+        step = self._step
+        if self._padded:
+            torch.sum(mask == 0, 1, out=step.padding)
+        step.hidden.copy_(self._embed(ids, mask))
+        step.graph.replay()
+        self._cached += 1
+        return step.output.clone()
+
+    def _cache_of(self, layer: Any) -> tuple[Tensor, Tensor]:
+        """The prompt's keys and values as [rows, heads, slots, channels], with room behind them for the sequence."""
+        keys, values = layer.layer_past
+        if keys.dim() == 3:  # the class for ALiBi keeps them outside the workspace, and copies them to add a token
+            cache = keys.new_empty(2, len(keys), self._length, self.spec.head_dim)
+            cache[0, :, : self._cached], cache[1, :, : self._cached] = keys.mT, values
+            layer.layer_past = keys, values = cache.unflatten(1, (self._rows, -1)).unbind()
+        return keys, values
+
+    def _step_for(self, rows: int) -> _Step:
+        key = rows, self._workspace_address()
+        self._steps[key] = step = self._steps.pop(key, None) or self._captured(rows)
+        if len(self._steps) > MOST_GRAPHS:
+            del self._steps[next(iter(self._steps))]
+        return step
+
+    def _workspace_address(self) -> int:
+        """Any model's prompt can move the workspace. DeepSpeed does not say where to, but writes a product there."""
+        square = torch.zeros(limits.VECTOR, limits.VECTOR, dtype=self._dtype, device=self.device)
+        return self._layers[0].mlp.vector_matmul_func(input=square[None, :1], weight=square).data_ptr()
+
+    @torch.inference_mode(False)  # a later call may write these tensors outside that mode
+    @torch.no_grad()
+    def _captured(self, rows: int) -> _Step:
+        """Writes nonsense in the cache's next slot, which the first replay overwrites."""
+        hidden = torch.zeros(rows, 1, self.spec.hidden, dtype=self._dtype, device=self.device)
+        padding = torch.zeros(rows, dtype=torch.long, device=self.device)
+        beside = next((step.graph for step in self._steps.values()), None)
+        graph, output = self._capture(partial(self._through_layers, hidden, padding), beside)
+        return _Step(graph, hidden, padding, output)
+
+    def _through_layers(self, hidden: Tensor, padding: Tensor) -> Tensor:
+        for index, layer in enumerate(self._layers):
+
+            def attend(qkv_out: Any, layer_past: Any, index: int = index, **_: Any) -> tuple[Tensor, ...]:
+                qkv = qkv_out if isinstance(qkv_out, Tensor) else qkv_out[0]
+                return self._attention(index, qkv, padding), *layer_past
+
+            layer.attention.compute_attention = attend
+            try:
+                hidden = layer.forward(self._with_spare_rows(hidden))
+            finally:
+                del layer.attention.compute_attention
+        return hidden
+
+
+class Capturer:
+    """Captures graphs on one stream of its own, since PyTorch reuses freed memory only within a stream."""
+
+    def __init__(self) -> None:
+        self._stream = torch.cuda.Stream()
+
+    def __call__(
+        self, work: Callable[[], Tensor], beside: torch.cuda.CUDAGraph | None
+    ) -> tuple[torch.cuda.CUDAGraph, Tensor]:
+        """A graph of `work` and its output. It shares scratch memory with `beside`, so the two must not run at once."""
+        work()  # libraries set themselves up at a first call, which a capture does not allow
+        graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+        gc.disable()  # freeing a dropped model's graphs would break the capture
+        try:
+            # torch.cuda.graph would also empty the allocator's cache, at a cost to the whole process.
+            with torch.cuda.stream(self._stream):
+                graph.capture_begin(beside.pool() if beside else None, capture_error_mode="thread_local")
+                try:
+                    return graph, work()
+                finally:
+                    graph.capture_end()
+        finally:
+            if collecting:
+                gc.enable()
