@@ -119,3 +119,19 @@ class Plan:
     @property
     def size(self) -> int:
         return sum(file.size for file in self.weights)
+
+
+def unchanged_files(before: Plan, after: Plan) -> set[str]:
+    """The weight files that both plans fill with the same tensors of the source, with no arithmetic on the way."""
+
+    def copied(plan: Plan) -> set[tuple[Any, ...]]:
+        return {
+            (file.path, *((o.name, o.dtype, o.value.shape, o.value.origin) for o in file.outputs))
+            for file in plan.weights
+            if not any(output.value.computed for output in file.outputs)
+        }
+
+    same = {entry[0] for entry in copied(before) & copied(after)}
+    # Rank files are written together, from one reading of the source.
+    ranks = {file.path for file in after.weights if file.kind == "ranks"}
+    return same if ranks <= same else same - ranks

@@ -1,9 +1,12 @@
 """Writes an artifact into staging, validates it, repairs it where a check calls for that, and compiles it."""
 
-from dataclasses import dataclass, replace
+import tempfile
+from dataclasses import dataclass, field, replace
 from math import inf
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from llmconv.convert.plan import Plan
+from llmconv.convert.plan import Plan, unchanged_files
 from llmconv.convert.repairs import Repairs
 from llmconv.convert.writer import write
 from llmconv.errors import MachineError
@@ -12,7 +15,7 @@ from llmconv.pipeline.reporting import conclude
 from llmconv.pipeline.request import Request
 from llmconv.release.manifest import FileDigest
 from llmconv.release.staging import Staging
-from llmconv.report import Report
+from llmconv.report import Report, Stage
 from llmconv.targets.base import AnySource
 from llmconv.targets.planning import make_plan
 from llmconv.targets.runtime import RealRuntime
@@ -20,6 +23,9 @@ from llmconv.validate.artifact import ArtifactUnderTest
 from llmconv.validate.levels import real_runtime, require_level
 from llmconv.validate.options import CheckOptions
 from llmconv.verdict import badness
+
+if TYPE_CHECKING:
+    from llmconv.validate.reuse import EarlierWork
 
 
 def require_machine(source: AnySource, plan: Plan, check_options: CheckOptions) -> None:
@@ -56,9 +62,14 @@ class Builder:
     """Fills the staging folder with the best artifact that the allowed repairs give."""
 
     source: AnySource
-    options: Options
+    plan: Plan
     request: Request
     staging: Staging
+    digests: dict[str, FileDigest] = field(default_factory=dict)  # of the weight files in staging
+
+    @property
+    def options(self) -> Options:
+        return self.plan.options
 
     def build(self) -> tuple[Report, dict[str, FileDigest], Plan]:
         """The report, the digests of the weight files, and the plan of what is now in staging."""
@@ -75,33 +86,48 @@ class Builder:
                 report = self._validated(checks)[0].report
         return report, self.digests, self.plan
 
-    def _write(self, repairs: Repairs) -> None:
-        self.staging.clear()
+    def _write(self, repairs: Repairs) -> set[Stage]:
+        """Writes the files that these repairs may change, and returns the stages of those that did change."""
+        before, digests = self.plan, self.digests
         self.repairs, self.plan = repairs, make_plan(self.source, self.options, repairs)
-        self.digests = write(self.plan, self.source.checkpoint, self.staging.folder)
+        kept = {path: digests[path] for path in unchanged_files(before, self.plan) if path in digests}
+        for path in [path for path in self.staging.folder.rglob("*") if path.is_file()]:
+            if path.relative_to(self.staging.folder).as_posix() not in kept:
+                path.unlink()
+        rest = replace(self.plan, weights=[file for file in self.plan.weights if file.path not in kept])
+        self.digests = kept | write(rest, self.source.checkpoint, self.staging.folder)
+        changed = [file for file in rest.weights if self.digests[file.path] != digests.get(file.path)]
+        return {output.place.stage for file in changed for output in file.outputs}
 
-    def _validated(self, check_options: CheckOptions) -> tuple[Attempt, Repairs | None]:
+    def _validated(
+        self, check_options: CheckOptions, earlier: "EarlierWork | None" = None
+    ) -> tuple[Attempt, Repairs | None]:
         """The result, and the repairs to try next."""
         # Only here are transformers' models imported, which takes seconds that `--check none` need not spend.
         from llmconv.validate.calibration import next_repairs
         from llmconv.validate.validator import validate
 
         tested = ArtifactUnderTest.converted(self.source, self.staging.folder, self.options, self.repairs)
-        checks, measures = validate(tested, check_options)
+        checks, measures = validate(tested, check_options, earlier)
         report = conclude(checks, self.source, self.plan)
         further = next_repairs(tested, report, measures, self.repairs) if self.request.repair else None
         return Attempt(self.repairs, report), further
 
     def _validated_and_repaired(self, check_options: CheckOptions) -> Report:
         """Keeps a repair if it improves the verdict, or at least halves the KL."""
-        best, further = self._validated(check_options)
-        digests = self.digests
-        while further:
-            self._write(further)
-            attempt, further = self._validated(check_options)
-            (rank, kl), (best_rank, best_kl) = attempt.score(), best.score()
-            if (rank, 2 * kl) < (best_rank, best_kl):
-                best, digests = attempt, self.digests
+        from llmconv.validate.reuse import EarlierWork
+
+        with tempfile.TemporaryDirectory(prefix="llmconv-") as folder:
+            earlier = EarlierWork(Path(folder) if self.request.repair else None)
+            best, further = self._validated(check_options, earlier)
+            digests = self.digests
+            while further:
+                spec = self.plan.spec
+                earlier.only_head_changed = self._write(further) == {"head"} and self.plan.spec == spec
+                attempt, further = self._validated(check_options, earlier)
+                (rank, kl), (best_rank, best_kl) = attempt.score(), best.score()
+                if (rank, 2 * kl) < (best_rank, best_kl):
+                    best, digests = attempt, self.digests
         if best.repairs != self.repairs and best.report.verdict != "fail":
             self._write(best.repairs)
             if self.digests != digests:

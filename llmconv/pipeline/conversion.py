@@ -60,7 +60,7 @@ def _build_and_publish(source: AnySource, plan: Plan, request: Request, staging:
     assets = sum(side.stat().st_size if isinstance(side, Path) else len(side) for side in sides)
     staging.require_space(plan.size + assets + SPARE_BYTES)
     with hashing(source.checkpoint) as hashed_source:
-        report, digests, plan = Builder(source, plan.options, request, staging).build()
+        report, digests, plan = Builder(source, plan, request, staging).build()
         source.checkpoint.check_unchanged()
         report = judged(report, strict=request.strict)
         if report.verdict == "fail":

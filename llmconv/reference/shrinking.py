@@ -17,6 +17,16 @@ _AT_MOST = {
 _LAYER_KINDS = ("layer_types", "attention_layers")
 
 
+def _kinds(config: Any) -> dict[str, list[Any]]:
+    return {name: value for name in _LAYER_KINDS if isinstance(value := getattr(config, name, None), list)}
+
+
+def first_layers_of_each_kind(config: Any) -> set[int]:
+    """As transformers' config tells them apart, whatever a policy has made of it."""
+    firsts = {own.index(kind) for own in _kinds(config).values() for kind in own}
+    return {index for index in firsts if index < config.num_hidden_layers}
+
+
 def shrunken(config: Any) -> Any:
     """The config with few heads, experts and layers. The head size stays, and so do the rotary settings."""
     small = copy.deepcopy(config)
@@ -31,11 +41,8 @@ def shrunken(config: Any) -> Any:
     for name, most in _AT_MOST.items():
         if isinstance(value := getattr(config, name, None), int) and not 0 <= value <= most:
             setattr(small, name, most)
-    # The first two layers, and the first of each further kind.
-    kinds = {name: list(value) for name in _LAYER_KINDS if isinstance(value := getattr(config, name, None), list)}
-    kept = {*range(min(2, config.num_hidden_layers)), *(own.index(kind) for own in kinds.values() for kind in own)}
-    kept = {index for index in kept if index < config.num_hidden_layers}
+    kept = {*range(min(2, config.num_hidden_layers)), *first_layers_of_each_kind(config)}
     small.num_hidden_layers = len(kept)
-    for name, own in kinds.items():
+    for name, own in _kinds(config).items():
         setattr(small, name, [kind for index, kind in enumerate(own) if index in kept])
     return small

@@ -7,12 +7,17 @@ from llmconv.report import Report
 from llmconv.text.check import TextCheck
 from llmconv.validate.artifact import ArtifactUnderTest
 from llmconv.validate.options import CheckOptions
+from llmconv.validate.reuse import EarlierWork
 from llmconv.validate.side_files import check_config, check_side_files
 from llmconv.validate.structure import check_tensors
 
 
 def check_contents(
-    tested: ArtifactUnderTest, files: ArtifactFiles, check_options: CheckOptions, report: Report
+    tested: ArtifactUnderTest,
+    files: ArtifactFiles,
+    check_options: CheckOptions,
+    report: Report,
+    earlier: EarlierWork | None = None,
 ) -> set[Name]:
     """Adds to a report that holds the findings on the settings. Returns the names of the tensors that are right."""
     plan, checkpoint, prompts = tested.plan, tested.source.checkpoint, check_options.prompts
@@ -20,10 +25,14 @@ def check_contents(
         report.findings += check_config(plan, tested.folder)
     findings, right = check_tensors(tested, files)
     report.findings += [*findings, *check_side_files(plan, checkpoint, files, tested.foreign)]
-    python = check_options.machine.python(plan.options.target) if plan.options.environment else None
-    text = TextCheck(checkpoint, tested.folder, plan.text, python, tested.foreign, prompts.texts, prompts.conversations)
-    with progress.step("Comparing the tokenizer"):
-        report.text = text.run()
+    earlier = earlier or EarlierWork()
+    if earlier.text is None:
+        python = check_options.machine.python(plan.options.target) if plan.options.environment else None
+        texts, chats = prompts.texts, prompts.conversations
+        text = TextCheck(checkpoint, tested.folder, plan.text, python, tested.foreign, texts, chats)
+        with progress.step("Comparing the tokenizer"):
+            earlier.text = text, text.run()
+    text, report.text = earlier.text
     report.findings += text.findings
     report.not_checked += text.not_checked
     return right

@@ -5,7 +5,7 @@ It only measures. `judgement.py` turns the measurements into findings.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import isfinite
 from typing import Any
@@ -24,6 +24,7 @@ from llmconv.reference.model import Reference
 from llmconv.reference.modes import jittered
 from llmconv.reference.outputs import LayerOutputs
 from llmconv.reference.rounding import Rounding, Substitution
+from llmconv.reference.shrinking import first_layers_of_each_kind
 from llmconv.report import Place
 from llmconv.validate import routing
 from llmconv.validate.distances import Divergence, centred, logit_error, relative_error
@@ -31,22 +32,11 @@ from llmconv.validate.layer_check import TOKENS_AT_A_TIME, LayerCheck, Reference
 from llmconv.validate.logic import LEAST_THRESHOLD, StageComparison
 from llmconv.validate.measures import LayerMeasures, Measures
 from llmconv.validate.probes import Probe
+from llmconv.validate.reuse import EarlierWork, ProbeState
 from llmconv.validate.sampling import layer_sample, spread_by_norm
 
 LOGITS_AT_A_TIME = 2**24
 HEAD_SAMPLE = 48  # tokens; each one meets every row of the head
-
-
-@dataclass
-class ProbeState:
-    """One probe's hidden states below the layer that comes next."""
-
-    probe: Probe
-    end_to_end: bool  # goes through every layer, even where it is not checked
-    source: Tensor
-    approximated: Tensor | None
-    artifact: Tensor | None  # the emulator's own, at the real dtype; None once a stage could not be loaded
-    ties: Tensor | None = None  # with experts, the tokens for which two of them nearly tied in some layer so far
 
 
 @dataclass
@@ -61,6 +51,7 @@ class LayerwiseComparison:
     substitution: Substitution
     centred_residual: bool = False  # the artifact's hidden states are the source's, less each token's mean
     sampling: bool = False  # checks 2 and 3 take a sample of the tokens, after the first layer of each kind
+    earlier: EarlierWork = field(default_factory=EarlierWork)
     measures: Measures = field(default_factory=Measures)
     states: list[ProbeState] = field(default_factory=list)
 
@@ -70,17 +61,26 @@ class LayerwiseComparison:
 
     def run(self, probes: list[Probe], end_to_end: bool) -> Measures:
         """Measures every stage. With `end_to_end`, even a probe that is not checked at every layer reaches the head."""
+        if self.earlier.only_head_changed and self.earlier.below_head:
+            self.reference, self.states, self.measures = self.earlier.below_head
+        else:
+            self._below_head(probes, end_to_end)
+        measures = replace(self.measures, unloadable=[*self.measures.unloadable], prompts={})
+        self.earlier.below_head = self.reference, self.states, measures
+        with progress.step("Checking the head"):
+            self._head()
+        return self.measures
+
+    def _below_head(self, probes: list[Probe], end_to_end: bool) -> None:
         windows = self.emulator.spec.windows
         first_of_a_kind = {windows.index(window) for window in windows}
-        with progress.step("Checking layers", len(windows) + 2) as advance:
+        first_of_a_kind |= first_layers_of_each_kind(self.reference.model.config)
+        with progress.step("Checking layers", len(windows) + 1) as advance:
             self._embedding(probes, end_to_end)
             for index in range(len(windows)):
                 advance(1)
                 self._layer(index, index in first_of_a_kind)
             advance(1)
-            self._head()
-            advance(1)
-        return self.measures
 
     @contextmanager
     def heads(self) -> Iterator[tuple[Callable[..., Tensor], Callable[[Tensor], Tensor]]]:
@@ -169,12 +169,16 @@ class LayerwiseComparison:
                 self._measure(index, references)
         self._note_non_finite(Place(stage="mlp", layer=index))
 
-    def _advance_source(self, index: int, state: ProbeState) -> LayerOutputs:
-        probe = state.probe
+    def _advance_source(self, index: int, state: ProbeState) -> LayerOutputs | None:
+        """Takes the source's hidden states through its loaded layer. Returns None where they were known already."""
+        probe, number = state.probe, [each.probe for each in self.states].index(state.probe)
+        if self.earlier.restore_source(index, number, state):
+            return None
         outputs = self.reference.layer(index, state.source, probe.mask, slots=probe.slots)
         state.source = outputs.output
         if state.approximated is not None:
             state.approximated = self.reference.layer(index, state.approximated, probe.mask, self.substitution).output
+        self.earlier.keep_source(index, number, state)
         return outputs
 
     def _measure(self, index: int, references: list[ReferenceResult]) -> tuple[LayerMeasures, Any]:

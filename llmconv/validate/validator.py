@@ -25,6 +25,7 @@ from llmconv.validate.levels import check_device, choose_level, real_runtime
 from llmconv.validate.measures import Measures
 from llmconv.validate.options import CheckOptions
 from llmconv.validate.probes import PROSE_TOKENS, Texts, build_probes
+from llmconv.validate.reuse import EarlierWork
 from llmconv.validate.sampling import SAMPLE_END, thinned
 from llmconv.validate.service import service_tokens
 from llmconv.validate.settings import allowed_substitution, check_settings
@@ -34,26 +35,30 @@ NEVER_STARTED = ("kernel-build", "gpu-memory")  # these say nothing of the artif
 SIZES = ("layers", "hidden", "heads", "head_dim", "vocab", "projected_dim")
 
 
-def validate(tested: ArtifactUnderTest, check_options: CheckOptions) -> tuple[Report, Measures | None]:
+def validate(
+    tested: ArtifactUnderTest, check_options: CheckOptions, earlier: EarlierWork | None = None
+) -> tuple[Report, Measures | None]:
     """Checks the folder as it is. The report has the findings and the measurements, and no verdict yet."""
     report = Report(verdict="error")
     with torch.no_grad(), _full_f32():
         try:
             if tested.plan.spec is not None:
-                return report, _check(tested, check_options, report)
+                return report, _check(tested, check_options, report, earlier or EarlierWork())
             check_standard_folder(tested, check_options, report)
         except ArtifactError as error:
             report.findings.append(finding(error.code, "error", "structure", error.message))
     return report, None
 
 
-def _check(tested: ArtifactUnderTest, check_options: CheckOptions, report: Report) -> Measures | None:
+def _check(
+    tested: ArtifactUnderTest, check_options: CheckOptions, report: Report, earlier: EarlierWork
+) -> Measures | None:
     plan, device = tested.plan, check_device()
     options, wanted = plan.options, plan.spec
     assert wanted is not None and isinstance(tested.source, Source)
     emulator, checkpoint = open_emulator(tested.folder, options, device), tested.source.checkpoint
     report.findings += check_settings(wanted, emulator, tested.foreign)
-    right = check_contents(tested, emulator.files, check_options, report)
+    right = check_contents(tested, emulator.files, check_options, report, earlier)
     if any(getattr(wanted, size) != getattr(emulator.spec, size) for size in SIZES) or _short_table(emulator):
         report.not_checked.append("No probe was run: the artifact's sizes are not the source's.")
         report.findings.append(finding("sizes-differ", "error", "structure", report.not_checked[-1]))
@@ -91,6 +96,7 @@ def _check(tested: ArtifactUnderTest, check_options: CheckOptions, report: Repor
         substitution,
         centred_residual=(tested.source.model.spec.norm, wanted.norm) == ("layer", "rms"),
         sampling=sparse and not wanted.experts,  # a sample would leave most experts out
+        earlier=earlier,
     )
     measures = comparison.run(probes, end_to_end)
     report.evidence.append("emulator")
@@ -106,7 +112,8 @@ def _check(tested: ArtifactUnderTest, check_options: CheckOptions, report: Repor
     report.prompts = prompt_results(check_options.prompts, measures.prompts)
     report.findings += judge_prompts(report.prompts, options)
 
-    report.thorough = max(probe.ids.shape[1] for probe in probes if probe.every_layer) >= options.max_length
+    longest = max(probe.length for probe in probes if probe.every_layer)
+    report.thorough = longest >= options.max_length and not measures.sampled
     if runtime and level != "emulator" and all(f.severity != "error" for f in report.findings):
         try:
             _run_for_real(runtime, level, tested, comparison, runs, report)
