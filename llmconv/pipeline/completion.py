@@ -10,6 +10,7 @@ from llmconv.serving.greedy import greedy
 from llmconv.source.generation import id_list
 from llmconv.source.tokenizer import TokenizerFiles, artifact_tokenizer
 from llmconv.targets import target_named
+from llmconv.targets.base import CheckpointTarget
 from llmconv.targets.planning import open_emulator
 from llmconv.targets.runtime import Machine
 from llmconv.text.chat import Conversation, chat_ids, render
@@ -52,11 +53,14 @@ def complete(
             "cannot follow. Shorten the prompt or change --max-new-tokens.",
         )
 
-    runtime = None if backend == "emulator" else target_named(options.target).runtime(machine or Machine())
+    target, ran_on = target_named(options.target), "emulator"
+    runtime = None if backend == "emulator" else target.runtime(machine or Machine())
     if runtime and backend == "auto" and runtime.obstacle("device", open_emulator(artifact, options).spec, options):
         runtime = None
-    if runtime:
-        tokens = runtime.generate(artifact, options, ids, max_new_tokens)
+    if isinstance(target, CheckpointTarget):
+        tokens, ran_on = target.generate(artifact, ids, max_new_tokens), "transformers"
+    elif runtime:
+        tokens, ran_on = runtime.generate(artifact, options, ids, max_new_tokens), options.target
     else:
         tokens = greedy(emulator_backend(artifact, options), artifact, options, ids, max_new_tokens)
 
@@ -64,7 +68,7 @@ def complete(
     shown = tokens[len(ids) : len(tokens) - stopped] if chat else tokens
     return Completion(
         text=tokenizer.decode(shown, skip_special_tokens=True, clean_up_tokenization_spaces=False),
-        backend=options.target if runtime else "emulator",
+        backend=ran_on,
         new_tokens=len(tokens) - len(ids),
         stop_token=(tokenizer.decode(tokens[-1:]) or str(tokens[-1])) if stopped else None,
         template_unused=bool(tokenizer.chat_template) and not chat,

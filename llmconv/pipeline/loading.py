@@ -11,6 +11,7 @@ from llmconv.options import TARGET_OPTIONS, Options
 from llmconv.release.manifest import read_manifest
 from llmconv.serving.backend import Backend, CpuBackend
 from llmconv.targets import target_named
+from llmconv.targets.base import CheckpointTarget
 from llmconv.targets.planning import open_emulator
 from llmconv.targets.runtime import Machine, not_loadable
 
@@ -23,6 +24,7 @@ def load(artifact: str | os.PathLike[str], *, backend: str | None = None) -> "Lo
 
     By default it runs on the artifact's own runtime, where that can run in this process, and each of the artifact's
     ranks makes this call. `backend="emulator"` runs an artifact of any target in one process, with no GPU.
+    A standard folder gives transformers' own model, on the CPU.
     """
     from llmconv.serving.model import LoadedModel, read_generation_config  # which imports transformers' models
 
@@ -33,9 +35,12 @@ def load(artifact: str | os.PathLike[str], *, backend: str | None = None) -> "Lo
     options, defaults = manifest.options, read_generation_config(folder)
     if manifest.verdict == "fail":
         warnings.warn(f"{folder} failed its last check against its source. Convert it again.", stacklevel=2)
+    target = target_named(options.target)
+    if isinstance(target, CheckpointTarget) and backend in (None, "emulator", options.target):
+        return target.load(folder)
     if backend == "emulator":
         return LoadedModel(emulator_backend(folder, options), options, defaults)
-    runtime = target_named(options.target).runtime(Machine())
+    runtime = target.runtime(Machine())
     if runtime is None or backend not in (None, options.target):
         raise not_loadable(folder, options)
     return LoadedModel(runtime.load(folder, options), options, defaults)

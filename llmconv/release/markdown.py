@@ -21,6 +21,7 @@ def readme(report: Report) -> str:
         f"# {_text(wording.title(report))}",
         *_verdict(report),
         *_usage(report),
+        *_serving(report),
         *_details(report),
         "## Check it",
         f"`llmconv verify .` compares every file with its digest in `{MANIFEST}`. `{REPORT}` has the measurements.",
@@ -50,6 +51,11 @@ def _usage(report: Report) -> list[str]:
     return ["## Load it", "Run this from inside this folder.", _code(report.load_lines)] if report.load_lines else []
 
 
+def _serving(report: Report) -> list[str]:
+    lines = report.serve_lines
+    return ["## Serve it with vLLM", "Run this from inside this folder.", _code(lines, "sh")] if lines else []
+
+
 def _verdict(report: Report) -> list[str]:
     facts = [f"{heading}: {fact}" for heading, fact in wording.facts(report)]
     hardware = wording.hardware(report)
@@ -76,9 +82,9 @@ def _text(text: str) -> str:
     return re.sub(r"^(\d+)([.)])", r"\1\\\2", escaped)  # or it would start a numbered list
 
 
-def _code(code: str) -> str:
+def _code(code: str, language: str = "python") -> str:
     fence = "`" * (1 + max(map(len, re.findall("``+", code)), default=2))
-    return f"{fence}python\n{wording.printable(code.rstrip())}\n{fence}"
+    return f"{fence}{language}\n{wording.printable(code.rstrip())}\n{fence}"
 
 
 def _bullets(lines: Iterable[str]) -> str:

@@ -47,6 +47,13 @@ def collect_assets(folder: Path, names: Iterable[str]) -> tuple[dict[str, Path],
     return assets, findings
 
 
+def same_bytes(first: Path | None, second: Path | None) -> bool:
+    """Whether both files exist, and one is a copy of the other."""
+    if not (first and second and first.is_file() and second.is_file()):
+        return False
+    return first.stat().st_size == second.stat().st_size and first.read_bytes() == second.read_bytes()
+
+
 def is_own(path: Path, folder: Path) -> bool:
     """Assets get published, so a link called LICENSE must not bring along a private file."""
     target = path.resolve()

@@ -26,8 +26,9 @@ GivenTokenizer = str | os.PathLike[str] | TokenizerOrigin  # by the user, or by 
 
 SETTINGS = "tokenizer_config.json"
 SERIALIZED = "tokenizer.json"
-TEMPLATE_FILE = re.compile(r"chat_template\.(jinja|json)|additional_chat_templates/\w[\w. -]*\.jinja", re.ASCII)
+_TEMPLATE_FILE = re.compile(r"chat_template\.(jinja|json)|additional_chat_templates/\w[\w. -]*\.jinja", re.ASCII)
 TIDIES_BPE = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
+MOST_SUSPECTS = 32  # settings that are tried, each with a load of its own, when a tokenizer fails
 _COMPANIONS = (SETTINGS, "special_tokens_map.json", "added_tokens.json", "merges.txt")
 # transformers looks for these whatever the class is. Each class names any others.
 _VOCABULARY = re.compile(r"tokenizer(\.[\d.]+)?\.json|vocab\.json|tekken\.json|(tokenizer|tiktoken)\.model")
@@ -68,7 +69,13 @@ class TokenizerFiles:
             return None
         from transformers import AutoTokenizer
 
-        return self._load(AutoTokenizer)
+        _check_settings(self.settings, self.folder / SETTINGS)
+        try:
+            return self._load(AutoTokenizer)
+        except InputError as error:
+            if (name := self._setting_at_fault(AutoTokenizer)) is None:
+                raise
+            raise InputError(error.code, f"{error} It loads without the entry {quote(name)} of {SETTINGS}.") from error
 
     @cached_property
     def literal_tokenizer(self) -> "PreTrainedTokenizerBase | None":
@@ -80,7 +87,9 @@ class TokenizerFiles:
             return None
         from transformers import PreTrainedTokenizerFast
 
-        return self._load(PreTrainedTokenizerFast, **{TIDIES_BPE: True})
+        with suppress(InputError):  # then only its class can read it
+            return self._load(PreTrainedTokenizerFast, **{TIDIES_BPE: True})
+        return None
 
     def chooses_same_class(self, config: Mapping[str, Any]) -> bool:
         """Whether these files get the same tokenizer class beside another config.json."""
@@ -109,19 +118,31 @@ class TokenizerFiles:
                 "Correct its files, copy them again, or give another with --tokenizer.",
             ) from error
 
-    def _load(self, loader: Any, **options: Any) -> "PreTrainedTokenizerBase":
-        _check_settings(self.settings, self.folder / SETTINGS)
+    def _load(self, loader: Any, settings: dict[str, Any] | None = None, **options: Any) -> "PreTrainedTokenizerBase":
+        """`settings` stands in for tokenizer_config.json."""
         # transformers sees only what an artifact gets, and of config.json only what it needs, with no byte order mark.
         config = {name: self.model_config.get(name) for name in (*_CLASS_HINTS, "transformers_version")}
+        documents = {"config.json": {name: value for name, value in config.items() if value is not None}}
+        documents |= {} if settings is None else {SETTINGS: settings}
         with TemporaryDirectory() as view:
-            Path(view, "config.json").write_text(json.dumps({k: v for k, v in config.items() if v is not None}))
-            for name, path in self.paths.items():
+            for name, document in documents.items():
+                Path(view, name).write_text(json.dumps(document))
+            for name in self.paths.keys() - documents.keys():
                 Path(view, name).parent.mkdir(exist_ok=True)
-                Path(view, name).symlink_to(path.absolute())
+                Path(view, name).symlink_to(self.paths[name].absolute())
             with self.blamed("does not load"):
                 tokenizer = loader.from_pretrained(view, trust_remote_code=False, local_files_only=True, **options)
                 tokenizer.decode(tokenizer("")["input_ids"])
         return tokenizer
+
+    def _setting_at_fault(self, loader: Any) -> str | None:
+        """The entry of tokenizer_config.json without which the tokenizer loads. transformers' errors seldom name it."""
+        # Another class may well load a damaged vocabulary, so the class is suspected last.
+        for name in sorted(self.settings, key=lambda name: name == "tokenizer_class")[:MOST_SUSPECTS]:
+            with suppress(InputError):
+                self._load(loader, {key: value for key, value in self.settings.items() if key != name})
+                return name
+        return None
 
 
 def source_tokenizer(location: Location, model_config: Mapping[str, Any]) -> TokenizerFiles:
@@ -135,6 +156,12 @@ def source_tokenizer(location: Location, model_config: Mapping[str, Any]) -> Tok
     if files.obstacle:
         message = f"The tokenizer was not loaded, so the checks use random tokens. {files.obstacle}"
         findings.append(Finding(code="tokenizer-not-loaded", severity="warning", message=message))
+    elif SETTINGS in paths and not files.vocabularies:
+        message = (
+            f"{paths[SETTINGS]} describes a tokenizer, but no vocabulary that transformers reads lies beside it. "
+            "Copy the tokenizer's other files there, or give --tokenizer."
+        )
+        findings.append(Finding(code="tokenizer-incomplete", severity="warning", message=message))
     return replace(files, findings=findings)
 
 
@@ -178,12 +205,15 @@ def _file_names(
 
     declared = (read_json(settings) if settings else {}).get("tokenizer_class") or model_config.get("tokenizer_class")
     vocabularies = set(filter(_VOCABULARY.fullmatch, names))
+    others = {name for name in names if name in _COMPANIONS or _TEMPLATE_FILE.fullmatch(name)}
     # The family's own class may overrule the declared one.
     for class_name in filter(None, (declared, TOKENIZER_MAPPING_NAMES.get(str(model_config.get("model_type"))))):
         with suppress(ImportError, AttributeError):  # loading says what is wrong with such a class
-            vocabularies |= names.intersection(tokenizer_class_from_name(str(class_name)).vocab_files_names.values())
-    others = {name for name in names if name in _COMPANIONS or TEMPLATE_FILE.fullmatch(name)}
-    return vocabularies - others, others
+            own = tokenizer_class_from_name(str(class_name)).vocab_files_names
+            vocabularies |= names.intersection(own.values()) - others
+            if not own and settings:  # a tokenizer of bytes or characters is all in its settings
+                vocabularies.add(SETTINGS)
+    return vocabularies, others
 
 
 def _check_settings(settings: dict[str, Any], path: Path) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 from llmconv.source.assets import is_licence
 from llmconv.source.checkpoint import Checkpoint
 from llmconv.source.generation import GENERATION_CONFIG
-from llmconv.source.tokenizer import SERIALIZED, SETTINGS, TEMPLATE_FILE, TIDIES_BPE, TokenizerFiles
+from llmconv.source.tokenizer import SERIALIZED, SETTINGS, TIDIES_BPE, TokenizerFiles
 from llmconv.text.reader import TRANSFORMERS_5, TextReader, Version
 from llmconv.text.versions import OLDEST_PORTABLE, requirements
 
@@ -45,7 +45,7 @@ def _tokenizer_files(source: TokenizerFiles, reader: TextReader, config: Mapping
     if copy_will_do or source.tokenizer is None:
         return dict(source.paths)
     # Templates go into tokenizer_config.json alone: 4.46 reads no template file, and in 4.47 one hides the named ones.
-    copied = {name: path for name, path in source.paths.items() if not TEMPLATE_FILE.fullmatch(name)}
+    copied = {name: path for name, path in source.paths.items() if not name.endswith(".jinja")}
     return {**copied, **_portable(source)[0]}
 
 

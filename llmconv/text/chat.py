@@ -75,7 +75,7 @@ def as_rendered(reply: dict[str, Any], folder: Path) -> Rendered:
     return Rendered([Rendering(**each) for each in reply["renderings"]], reply["digests"])
 
 
-@lru_cache(maxsize=8)  # the probes and the Text check ask the same, and so does an artifact with the source's template
+@lru_cache(maxsize=16)  # the probes and the Text check ask the same, and so does an artifact with the source's template
 def _in_own_python(request: str, today: bool) -> dict[str, Any]:
     templates, variables, conversations = json.loads(request)
     with Connection(Path(sys.executable), WORKER) as worker:

@@ -15,11 +15,12 @@ from typing import Any
 from llmconv.errors import InputError, MachineError, UnsupportedError
 from llmconv.processes.connection import Connection
 from llmconv.report import Finding, Severity, TextResult
+from llmconv.source.assets import same_bytes
 from llmconv.source.checkpoint import Checkpoint
 from llmconv.source.config import parse_config, read_json
 from llmconv.source.files import quote
 from llmconv.source.generation import GENERATION_CONFIG, id_list, read_generation
-from llmconv.source.tokenizer import SERIALIZED, TokenizerFiles, artifact_tokenizer
+from llmconv.source.tokenizer import SERIALIZED, SETTINGS, TokenizerFiles, artifact_tokenizer
 from llmconv.text import samples
 from llmconv.text.carry import LITERAL_CLASS
 from llmconv.text.chat import TIMEOUT, WORKER, Conversation, Rendered, as_rendered, render
@@ -148,7 +149,8 @@ class TextCheck:
             raise files.obstacle
         if (found := files.tokenizer) is None:
             lacked = f"The artifact has no vocabulary. The source's is in {' and '.join(self._files.vocabularies)}."
-            return not self._report([Difference("tokenizer-missing", lacked)])
+            self._report([Difference("tokenizer-missing", lacked)])
+            return False
         with files.blamed("cannot be used"):
             observed, expected = self._trials.observe(found), self._trials.observe(source)
             if not self._report(behaviour_differences(observed, [expected], self._trials)):
@@ -169,7 +171,7 @@ class TextCheck:
             self.findings.append(Finding(code="tokenizer-unchecked", severity=severity, message=message, check="text"))
         elif not self.foreign:
             for name in {**wanted, **files.paths}:
-                if not _same_bytes(wanted.get(name), files.paths.get(name)):
+                if not same_bytes(wanted.get(name), files.paths.get(name)):
                     self._report([Difference("tokenizer-file-differs", f"{name} is not as the source has it.")])
 
     def _compare_literal_readings(self, files: TokenizerFiles) -> None:
@@ -177,13 +179,17 @@ class TextCheck:
         file = files.paths.get(SERIALIZED)
         if file is None or files.settings.get("tokenizer_class") == LITERAL_CLASS:
             return
-        if not _same_bytes(self._files.paths.get(SERIALIZED), file):
+        if same_bytes(self._files.paths.get(SERIALIZED), file):
+            return
+        if files.literal_tokenizer is None:
+            self._report([Difference("text-unloadable", f"{SERIALIZED} does not load by itself.")])
+        else:
             self._report(rule_differences(files.literal_tokenizer, self._source_tokenizers), where=f"{SERIALIZED}: ")
 
     def _compare_spare_vocabularies(self, files: TokenizerFiles) -> None:
         """Beside a tokenizer.json these go unread here, but a slow tokenizer or another server would read them."""
         wanted = self._files.paths
-        for name in [] if self.foreign else sorted({*files.vocabularies, "merges.txt"} - {SERIALIZED}):
+        for name in [] if self.foreign else sorted({*files.vocabularies, "merges.txt"} - {SERIALIZED, SETTINGS}):
             if name in wanted.keys() & files.paths and _content(files.paths[name]) != _content(wanted[name]):
                 self._report([Difference("tokenizer-file-differs", f"{name} is not as the source has it.")])
 
@@ -253,7 +259,3 @@ def _content(path: Path) -> Any:
     with suppress(ValueError, RecursionError):
         return json.loads(data)
     return data.splitlines() if path.suffix == ".txt" else data
-
-
-def _same_bytes(first: Path | None, second: Path | None) -> bool:
-    return first is not None and second is not None and first.read_bytes() == second.read_bytes()

@@ -15,7 +15,7 @@ from llmconv.emulation.files import CONFIG, ArtifactFiles, artifact_faults
 from llmconv.errors import InputError
 from llmconv.release.manifest import MANIFEST, README, read_manifest
 from llmconv.report import Finding, Severity
-from llmconv.source.assets import is_licence
+from llmconv.source.assets import is_licence, same_bytes
 from llmconv.source.card import read_licence
 from llmconv.source.checkpoint import Checkpoint
 from llmconv.source.config import parse_config, read_json
@@ -134,7 +134,7 @@ def _unopenable(paths: list[Path]) -> Iterator[Finding]:
 def _licences(source: Checkpoint, folder: Path) -> Iterator[Finding]:
     for path in source.assets:
         copy = folder / path.name
-        if is_licence(path.name) and not (copy.is_file() and copy.read_bytes() == path.read_bytes()):
+        if is_licence(path.name) and not same_bytes(copy, path):
             problem = "differs from the source's" if copy.is_file() else "is missing"
             yield _finding("licence-differs", f"{path.name} {problem}.")
     if not (wanted := source.identity.licence) or not (folder / MANIFEST).exists():  # the README is written last

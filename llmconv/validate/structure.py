@@ -12,22 +12,31 @@ from llmconv.dtypes import short_name
 from llmconv.emulation.files import ArtifactFiles, artifact_faults
 from llmconv.report import Finding, Place
 from llmconv.source.tensors import all_finite
+from llmconv.threads import Pool
 from llmconv.validate.artifact import ArtifactUnderTest
 
 AGAIN = "Convert the model again."
 MOST_EXPLAINED = 8  # differing tensors; the rest are counted
-_BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+THREADS = 2  # each holds one tensor and its expected value
+WORDS_AT_A_TIME = 2**18
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def check_tensors(tested: ArtifactUnderTest, files: ArtifactFiles) -> tuple[list[Finding], set[Name]]:
     """Compares the files with the plan. Returns the findings, and the names of the tensors that are right."""
     outputs = sorted(tested.plan.outputs(), key=lambda output: output.place.order())
     findings, right, differing = list(files.loader_findings(tested.plan, tested.foreign)), set(), []
-    with progress.step("Comparing tensors", sum(output.size for output in outputs)) as advance:
-        for output in outputs:
-            if problem := _header_mismatch(output, files, tested.foreign):
-                findings.append(_error(problem[0], f"{output.name} {problem[1]}. {AGAIN}", output.place))
-            elif _equal(_found(output, files), output.load()):
+    comparable = []
+    for output in outputs:
+        if problem := _header_mismatch(output, files, tested.foreign):
+            findings.append(_error(problem[0], f"{output.name} {problem[1]}. {AGAIN}", output.place))
+        else:
+            comparable.append(output)
+    size = sum(output.size for output in comparable)
+    with progress.step("Comparing tensors", size) as advance, Pool(THREADS) as pool:
+        results = pool.map(lambda output: _equal(_found(output, files), output.load()), comparable)
+        for output, same in zip(comparable, results, strict=True):
+            if same:
                 right.add(output.name)
             else:
                 differing.append(output)
@@ -76,7 +85,11 @@ def _bits(tensor: Tensor) -> Tensor:
 
 def _equal(found: Tensor, expected: Tensor) -> bool:
     """The expected tensor is finite, so equality rules out NaN. Bits compare fastest; values allow for minus zero."""
-    return bool((_bits(found).numpy() == _bits(expected).numpy()).all()) or torch.equal(found, expected)
+    first, second = (_bits(tensor).numpy().ravel() for tensor in (found, expected))
+    if first.nbytes % 8 == 0:
+        first, second = first.view("int64"), second.view("int64")
+    parts = (slice(start, start + WORDS_AT_A_TIME) for start in range(0, len(first), WORDS_AT_A_TIME))
+    return all((first[part] == second[part]).all() for part in parts) or torch.equal(found, expected)
 
 
 def _likely_cause(found: Tensor, expected: Tensor) -> str | None:

@@ -57,6 +57,9 @@ def test_an_asset_past_the_size_limit(folder):
 def test_no_vocabulary_is_no_tokenizer(folder):
     (folder / "tokenizer_config.json").write_text("{}")
     assert opened(folder).tokenizer() is None and load_tokenizer(folder) is None
+    assert [(finding.code, finding.severity) for finding in opened(folder).findings] == [
+        ("tokenizer-incomplete", "warning")
+    ]
 
 
 def test_the_tokenizer_loads_once_with_its_templates(folder):
@@ -124,7 +127,7 @@ def test_a_tokenizers_code_is_never_run(folder):
 def test_a_tokenizer_setting_of_the_wrong_kind_is_bad_input(entry, convert, folder):
     add_tokenizer(folder)
     edit_json(folder / "tokenizer_config.json", **entry)
-    with pytest.raises(InputError, match="tokenizer") as raised:
+    with pytest.raises(InputError, match=next(iter(entry))) as raised:
         convert(folder, "deepspeed", length=8)
     assert raised.value.code == "bad-tokenizer"
 

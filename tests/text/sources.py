@@ -41,6 +41,12 @@ def save(folder, kind, family=None, **settings):
     return folder
 
 
+def with_licence(folder):
+    (folder / "LICENSE").write_text("Some terms.")
+    (folder / "README.md").write_text("---\nlicense: mit\n---\n# A model\n")
+    return folder
+
+
 def kind(family):
     return lambda add: KINDS.setdefault(add.__name__, (family, add))[1]
 
@@ -130,6 +136,11 @@ def llama_2_saved_again(folder):
 def spiece(folder):
     _sentencepiece(folder / "spiece.model", "unigram")
     edit_json(folder / "tokenizer_config.json", tokenizer_class="T5Tokenizer", extra_ids=0)
+
+
+@kind("gpt2")
+def bytes_alone(folder):
+    edit_json(folder / "tokenizer_config.json", tokenizer_class="ByT5Tokenizer", extra_ids=0)
 
 
 @kind("gpt_neox")

@@ -11,6 +11,8 @@ from tests import tiny
 from tests.converting import attempt, codes, messages
 from tests.text import sources
 
+pytestmark = pytest.mark.filterwarnings("ignore:This sequence already has")
+
 TEXTS = ["the cafe\u0301 is open , isn't it ?", " two  spaces 12\n", "<|turn|>a<|endoftext|> b</s>", "你好 \U0001f600"]
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
 # The tests' own view of a tokenizer, by transformers' interface alone. It runs here and in the old environments.

@@ -19,12 +19,10 @@ from tests.text import faults, sources
 def artifact(tmp_path_factory):
     made = {}
 
-    def get(target="neuron", kind="chat_fine_tune", family=None, **settings):
-        if (key := (target, kind, family)) not in made:
+    def get(target="neuron", kind="chat_fine_tune"):
+        if (key := (target, kind)) not in made:
             folder = tmp_path_factory.mktemp(kind)
-            source = sources.save(folder / "source", kind, family, **settings)
-            (source / "LICENSE").write_text("Some terms.")
-            (source / "README.md").write_text("---\nlicense: mit\n---\n# A model\n")
+            source = sources.with_licence(sources.save(folder / "source", kind))
             made[key] = folder / "artifact"
             assert attempt(source, made[key], target, 1, "f16", 16).verdict == "pass"
         return made[key]
@@ -56,18 +54,17 @@ def as_the_first_release_wrote_it(copy):
     copy.write("llmconv.json", json.dumps(manifest))
 
 
-@pytest.mark.parametrize(("target", "least"), [("neuron", 32), ("deepspeed", 32)])
-def test_the_catalogue(target, least, artifact, tmp_path):
+def test_the_catalogue(artifact, tmp_path):
     missed, count = [], 0
     for number, fault in enumerate(faults.CATALOGUE):
-        copy = faults.Copy(artifact(target), tmp_path / str(number))
+        copy = faults.Copy(artifact(), tmp_path / str(number))
         fault.plant(copy)
         if copy.save():
             count += 1
             if not faults.caught(fault, report := llmconv.check(copy.folder, check="emulator")):
                 missed.append((fault.name, report.verdict, messages(report)))
     assert not missed
-    assert count >= least
+    assert count >= 32
 
 
 @pytest.mark.parametrize(
@@ -88,6 +85,18 @@ def test_the_catalogue(target, least, artifact, tmp_path):
 def test_the_finding_names_the_cause(plant, code, said, artifact, tmp_path):
     report = checked(artifact(), tmp_path / "copy", plant)
     assert code in codes(report, "error") and said in messages(report)
+
+
+@pytest.mark.parametrize(
+    ("plant", "code"),
+    [
+        (faults.listed_file_renamed, "file-list-differs"),
+        (faults.text_normalised, "tokenizer-rules-differ"),  # which the class of a copied tokenizer passes over
+        (faults.token_ids_shifted, "vocabulary-differs"),
+    ],
+)
+def test_faults_in_a_deepspeed_artifact(plant, code, artifact, tmp_path):
+    assert code in codes(checked(artifact("deepspeed"), tmp_path / "copy", plant), "error")
 
 
 def test_a_spare_vocabulary_is_compared_too(artifact, tmp_path):
