@@ -3,6 +3,7 @@
 python -m benchmarks.verdict honest            drawn tiny conversions: any alarm is false
 python -m benchmarks.verdict faults            the catalogue of planted faults on a tiny model of every family
 python -m benchmarks.verdict faults --real     the same on real models
+python -m benchmarks.verdict files [--real]    only the faults in files other than the weights, which `faults` includes
 """
 
 import argparse
@@ -16,6 +17,7 @@ import torch
 import transformers
 
 import llmconv
+from benchmarks import file_faults
 from llmconv.policies.binding import open_source
 from llmconv.validate.probes import Texts
 from tests import faults, tiny
@@ -126,7 +128,7 @@ def tiny_cases(scratch):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("part", choices=["honest", "faults"])
+    parser.add_argument("part", choices=["honest", "faults", "files"])
     parser.add_argument("--count", type=int, default=300, help="honest conversions")
     parser.add_argument("--real", nargs="*", metavar="NAME", help="real models, or those so named")
     arguments = parser.parse_args()
@@ -136,10 +138,11 @@ def main():
         scratch = Path(name)
         if arguments.part == "honest":
             honest(scratch, arguments.count)
-        elif arguments.real is None:
-            planted(scratch, tiny_cases(scratch))
-        else:
-            planted(scratch, [case for case in REAL if any(name in case[0] for name in arguments.real or [""])])
+            return
+        real = [case for case in REAL if any(name in case[0] for name in arguments.real or [""])]
+        if arguments.part == "faults":
+            planted(scratch, tiny_cases(scratch) if arguments.real is None else real)
+        file_faults.planted(scratch, file_faults.tiny_cases(scratch) if arguments.real is None else real)
 
 
 if __name__ == "__main__":
