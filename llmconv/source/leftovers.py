@@ -35,6 +35,11 @@ def is_buffer(key: str) -> bool:
     return bool(_BUFFER.search(key))
 
 
+def unwrapped(key: str) -> str:
+    """A key without the parts that training wrappers add."""
+    return ".".join(part for part in key.split(".") if part not in _WRAPPERS)
+
+
 def without_quantisation_entry(raw: dict[str, Any]) -> tuple[dict[str, Any], list[Finding]]:
     """The config without an entry that merging or dequantising leaves behind. `plain_tensors` shows that it did."""
     entry = raw.get("quantization_config")
@@ -66,8 +71,7 @@ def plain_tensors(stored: Tensors, weights_path: Path, model_type: str) -> tuple
     tensors: Tensors = {}
     for key, tensor in stored.items():
         _require_float_values(key, tensor)
-        plain = ".".join(part for part in key.split(".") if part not in _WRAPPERS)
-        if plain in tensors:
+        if (plain := unwrapped(key)) in tensors:
             raise InputError(
                 "duplicate-tensor",
                 f"{weights_path} has both {quote(tensors[plain].key)} and {quote(key)}, which name the same tensor. "
