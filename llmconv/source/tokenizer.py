@@ -169,8 +169,9 @@ def tokenizer_from(given: GivenTokenizer, config: Mapping[str, Any]) -> Tokenize
     """The tokenizer that --tokenizer names. `config`, the model's, chooses the class if nothing there does."""
     model, revision = (given.location, given.revision) if isinstance(given, TokenizerOrigin) else (given, None)
     location = locate(model, revision)
-    if location.commit is None and "config.json" not in location.names:  # on the Hub, this file then fixes the commit
-        location = locate(model, revision, anchor=SETTINGS)
+    anchors = [name for name in ("config.json", SETTINGS, SERIALIZED, "vocab.json") if name in location.names]
+    if anchors and anchors[0] != "config.json":  # on the Hub, the first file that is fetched fixes the commit
+        location = locate(model, revision, anchor=anchors[0])
     location.fetch(location.names & {"config.json", SETTINGS})
     if "config.json" in location.names:
         config = read_json(location.folder / "config.json")

@@ -1,6 +1,7 @@
 """Compares two tokenizers, and says in a sentence how each aspect differs."""
 
 import json
+from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -112,6 +113,9 @@ def _rules(tokenizer: Any) -> dict[str, Any]:
     """The serialized tokenizer in one spelling. What it adds around a text is the same for all, so samples show it."""
     serialized = json.loads(tokenizer.backend_tokenizer.to_str())
     model = {name: value for name, value in serialized["model"].items() if value not in (None, "")}
+    if model.get("type") == "Unigram":  # the library's JSON parser may move a score's last bit
+        tokens, scores = zip(*model["vocab"], strict=True)
+        model["vocab"] = tokens, array("f", scores)
     return {
         "merges": model.pop("merges", None),
         "model": model,

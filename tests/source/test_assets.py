@@ -6,9 +6,10 @@ from transformers import PreTrainedTokenizerFast
 
 from llmconv.errors import InputError
 from llmconv.source.assets import MAX_ASSET_BYTES
-from llmconv.source.tokenizer import artifact_tokenizer
+from llmconv.source.tokenizer import artifact_tokenizer, tokenizer_from
 from tests.source import forms
 from tests.source.forms import edit_json, opened
+from tests.source.test_hub import COMMIT, REPO, hub  # noqa: F401
 
 
 def add_tokenizer(folder, size=50, **options):
@@ -145,3 +146,11 @@ def test_a_linked_vocabulary_is_not_published_in_any_form(convert, folder, tmp_p
     report = convert(folder, "neuron", length=8)
     assert "asset-skipped" in {finding.code for finding in report.findings}
     assert not (tmp_path / "artifact0" / "tokenizer.json").exists()
+
+
+def test_a_tokenizer_from_a_hub_repository_that_has_no_model(hub, folder):  # noqa: F811
+    add_tokenizer(folder)
+    (folder / "config.json").unlink()
+    files = tokenizer_from(REPO, {"model_type": "gpt2"})
+    assert files.encode("w7 w3") == [7, 3] and files.origin.revision == COMMIT
+    assert sorted(hub.downloads) == ["tokenizer.json", "tokenizer_config.json"]

@@ -104,6 +104,18 @@ def test_a_spare_vocabulary_is_compared_too(artifact, tmp_path):
     assert "tokenizer-file-differs" in codes(report, "error")
 
 
+def test_scores_are_compared_but_not_to_the_last_bit(artifact, tmp_path):
+    def scaling_a_score_by(factor):
+        def scale(copy):
+            with copy.editing("tokenizer.json") as content:
+                content["model"]["vocab"][60][1] *= factor
+
+        return scale
+
+    assert checked(artifact(kind="spiece"), tmp_path / "same", scaling_a_score_by(1 + 2**-50)).verdict == "pass"
+    assert checked(artifact(kind="spiece"), tmp_path / "other", scaling_a_score_by(1.001)).verdict == "fail"
+
+
 def test_a_file_that_safetensors_cannot_open(tiny_source, convert, tmp_path):
     def spoil(copy):
         name = next(copy.folder.glob("*.safetensors")).name
