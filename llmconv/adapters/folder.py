@@ -1,0 +1,76 @@
+"""Finds an adapter in a folder or on the Hub, and reads its settings and the header of its weights."""
+
+import hashlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from llmconv.adapters.keys import Saved, by_parameter
+from llmconv.adapters.settings import Settings, parse_settings
+from llmconv.errors import InputError
+from llmconv.paths import Where
+from llmconv.report import AdapterIdentity
+from llmconv.source.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from llmconv.source.config import parse_json, read_limited
+from llmconv.source.files import Stamp, quote, reading
+from llmconv.source.location import Location, locate
+from llmconv.source.tensors import open_weights
+
+GivenAdapter = Where | AdapterIdentity  # by the user, or by a manifest
+
+
+@dataclass(frozen=True)
+class AdapterFolder:
+    """An adapter's files, before they meet a base."""
+
+    location: Location
+    settings: Settings
+    weights: Path
+    saved: dict[str, Saved]
+    identity: AdapterIdentity
+    stamps: dict[Path, Stamp]
+
+
+def open_adapter(given: GivenAdapter, revision: str | None = None) -> AdapterFolder:
+    """Refuses a kind or a setting that is not merged before any weights are fetched."""
+    if isinstance(given, AdapterIdentity):
+        revision, given = given.revision, given.location
+        if Path(given).is_absolute() and not Path(given).is_dir():
+            raise InputError("no-source", f"The artifact has the adapter {given}, which is not here. Give --adapter.")
+    location = locate(given, revision, anchor=ADAPTER_CONFIG)
+    if ADAPTER_CONFIG not in location.names:
+        raise _no_settings(location)
+    config_path = location.folder / ADAPTER_CONFIG
+    with reading(config_path) as file:
+        stamps = {config_path: Stamp.of(file)}
+    content = read_limited(config_path)
+    settings = parse_settings(parse_json(content, config_path), config_path)
+
+    name = next((name for name in ADAPTER_WEIGHTS if name in location.names), None)
+    if name is None:
+        raise location.unlisted or InputError(
+            "missing-weights",
+            f"{location.label} has {ADAPTER_CONFIG}, but no {' or '.join(ADAPTER_WEIGHTS)}. "
+            "Copy the whole folder that the PeftModel's save_pretrained() wrote.",
+        )
+    location.fetch([name])
+    weights = location.folder / name
+    stored = open_weights(weights)
+    saved = by_parameter(stored, weights)
+    stamps[weights] = next(iter(stored.values())).stamp
+    identity = AdapterIdentity(
+        location=location.label,
+        revision=location.commit,
+        config_sha256=hashlib.sha256(content).hexdigest(),
+        files={name: stamps[weights].size},
+    )
+    return AdapterFolder(location, settings, weights, saved, identity, stamps)
+
+
+def _no_settings(location: Location) -> InputError:
+    advice = "Give the folder that the PeftModel's save_pretrained() wrote, or its Hub id."
+    if inner := sorted(name for name in location.names if os.path.isfile(location.folder / name / ADAPTER_CONFIG)):
+        advice = f"Give a folder that has one, such as {quote(inner[-1])} inside it."
+    elif "config.json" in location.names and location.names.isdisjoint(ADAPTER_WEIGHTS):
+        advice = "It looks like a whole model: give it as MODEL, without --adapter."
+    return InputError("missing-config", f"{location.label} has no {ADAPTER_CONFIG}. {advice}")

@@ -1,0 +1,204 @@
+"""Opens a model with the adapter that --adapter names, or an adapter with the base that its settings name."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from llmconv.adapters.folder import AdapterFolder, GivenAdapter, open_adapter
+from llmconv.errors import InputError, LlmconvError, MachineError
+from llmconv.paths import Where
+from llmconv.report import Finding, TokenizerOrigin
+from llmconv.source.adapter import read_factor
+from llmconv.source.assets import collect_assets, is_licence
+from llmconv.source.checkpoint import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    Checkpoint,
+    open_checkpoint,
+    short_name,
+)
+from llmconv.source.config import parse_config, read_json
+from llmconv.source.files import quote
+from llmconv.source.generation import GENERATION_CONFIG, TOKEN_IDS, read_generation
+from llmconv.source.location import Location, locate
+from llmconv.source.tokenizer import GivenTokenizer, source_tokenizer
+
+_ADAPTER_FILES = frozenset({ADAPTER_CONFIG, *ADAPTER_WEIGHTS})
+_FULL_WEIGHTS = re.compile(r"(pytorch_)?model\b.*\.(safetensors|bin|json)")
+_OTHER_BASE = "To use another copy of the base, give that as MODEL, and the adapter with --adapter."
+# Trainers change these entries of a config as they load a model, and the adapter's weights say what matters of them.
+_INCIDENTAL = {
+    *("_name_or_path", "architectures", "transformers_version", "dtype", "use_cache", "quantization_config"),
+    *("vocab_size", "tie_word_embeddings", "pretraining_tp", *TOKEN_IDS),
+}
+
+
+def open_adapted(
+    model: Where,
+    revision: str | None = None,
+    *,
+    adapter: GivenAdapter | None = None,
+    tokenizer: GivenTokenizer | None = None,
+    **keywords: Any,
+) -> Checkpoint:
+    """As `open_checkpoint`, with any adapter in place and not yet merged. `revision` is that of `model`."""
+    location = _locate(model, revision)
+    if _is_adapter(location):
+        if isinstance(adapter, str | os.PathLike):
+            raise InputError(
+                "bad-option", f"{location.label} is an adapter itself. Give the base as MODEL, or leave out --adapter."
+            )
+        found = open_adapter(model, location.commit or revision)
+        with _named_base(found) as named:
+            base = open_checkpoint(named, tokenizer=tokenizer or _own_tokenizer(found), **keywords)
+        return _with_adapter(base, found, tokenizer)
+
+    if adapter is None:
+        return open_checkpoint(location, tokenizer=tokenizer, **keywords)
+    given = open_adapter(adapter)
+    if given.location.label == location.label:  # so the user says that the weights beside it are its base
+        location = replace(location, names=location.names - _ADAPTER_FILES)
+    base = open_checkpoint(location, tokenizer=tokenizer or _own_tokenizer(given), **keywords)
+    base.findings += _other_base(location, given)
+    return _with_adapter(base, given, tokenizer)
+
+
+def locate_model(model: Where, revision: str | None) -> Location:
+    """As `locate`, but an adapter leads to its base."""
+    location = _locate(model, revision)
+    if not _is_adapter(location):
+        return location
+    with _named_base(open_adapter(model, location.commit or revision)) as named:
+        return named
+
+
+def _is_adapter(location: Location) -> bool:
+    """Whether a folder holds an adapter and no model. Some trainers leave the base's config.json there."""
+    has_model = "config.json" in location.names and any(map(_FULL_WEIGHTS.fullmatch, location.names))
+    return bool(location.names & _ADAPTER_FILES) and not has_model
+
+
+def _locate(model: Where, revision: str | None) -> Location:
+    try:
+        return locate(model, revision)
+    except MachineError as error:
+        # Without the Hub, only the cache can tell that a repository with no config.json is an adapter.
+        if error.code == "hub-unreachable" and _cached_adapter(model, revision):
+            return locate(model, revision, anchor=ADAPTER_CONFIG)
+        raise
+
+
+def _cached_adapter(model: Where, revision: str | None) -> bool:
+    from huggingface_hub import try_to_load_from_cache
+
+    return isinstance(try_to_load_from_cache(os.fspath(model), ADAPTER_CONFIG, revision=revision), str)
+
+
+@contextmanager
+def _named_base(adapter: AdapterFolder) -> Iterator[Location]:
+    """Yields the base that an adapter names. The user never typed that name, so errors say where it came from."""
+    name, path = adapter.settings.base_model_name_or_path, adapter.location.folder / ADAPTER_CONFIG
+    if not name:
+        raise InputError("no-base", f"{path} names no base model. Give the base as MODEL, and this with --adapter.")
+    try:
+        yield locate(name, None if os.path.isdir(name) else adapter.settings.revision)
+    except (InputError, MachineError) as error:
+        raise type(error)(error.code, f"{path} names the base {quote(name)}. {error} {_OTHER_BASE}") from error
+
+
+def _own_tokenizer(adapter: AdapterFolder) -> TokenizerOrigin | None:
+    location = adapter.location
+    has_one = source_tokenizer(location, {}).vocabularies
+    return TokenizerOrigin(location=location.label, revision=location.commit) if has_one else None
+
+
+def _with_adapter(base: Checkpoint, adapter: AdapterFolder, tokenizer: GivenTokenizer | None) -> Checkpoint:
+    from llmconv.adapters.fitting import fitted  # which imports transformers' models
+
+    location, checkpoint = adapter.location, fitted(base, adapter)
+    names = [name for name in location.names if is_licence(name) or name == GENERATION_CONFIG]
+    location.fetch([*names, *location.names & {"config.json"}])
+    assets, findings = collect_assets(location.folder, names)
+    generation = base.generation
+    if GENERATION_CONFIG in assets:
+        generation = read_generation(location.folder, assets[GENERATION_CONFIG], base.raw_config, base.config)
+        findings += generation.findings
+    licences = [path for path in assets.values() if is_licence(path.name)]
+    findings += _licences_left_out(base, licences)
+    findings += [*_untrained(checkpoint, adapter), *_other_config(base, location)]
+    if tokenizer is None:
+        findings += _partial_tokenizer(location)
+    # The adapter's own tokenizer moves with the adapter, so only one from --tokenizer is recorded.
+    identity = {"adapter": adapter.identity, "tokenizer": base.identity.tokenizer if tokenizer else None}
+    return replace(
+        checkpoint,
+        name=short_name(location),
+        identity=base.identity.model_copy(update=identity),
+        findings=base.findings + findings,
+        assets=[*base.assets, *(path for path in licences if all(path.name != own.name for own in base.assets))],
+        generation=generation,
+        _stamps=base._stamps | adapter.stamps,
+    )
+
+
+def _other_base(base: Location, adapter: AdapterFolder) -> Iterator[Finding]:
+    """A model and its instruction-tuned sibling have the same shapes, so no check can tell them apart."""
+    named = adapter.settings.base_model_name_or_path
+    if not named or Path(named).name.casefold() in (Path(base.label).name.casefold(), short_name(base).casefold()):
+        return
+    both_on_hub = base.commit and named.count("/") <= 1 and not named.startswith((".", "/"))
+    yield Finding(
+        code="adapter-base-differs",
+        severity="warning" if both_on_hub else "info",
+        message=f"The adapter names the base {quote(named)}, and was merged into {base.label}. "
+        "Make sure that the two are the same model: no check can tell.",
+    )
+
+
+def _licences_left_out(base: Checkpoint, licences: list[Path]) -> Iterator[Finding]:
+    for path in licences:
+        if any(own.name == path.name and own.read_bytes() != path.read_bytes() for own in base.assets):
+            message = (
+                f"The adapter's {path.name} was not copied, since the base has another of that name. "
+                "To carry both, rename the adapter's to ADAPTER-LICENSE."
+            )
+            yield Finding(code="asset-skipped", severity="warning", message=message)
+
+
+def _untrained(checkpoint: Checkpoint, adapter: AdapterFolder) -> Iterator[Finding]:
+    loras = checkpoint.adapter.loras if checkpoint.adapter else []
+    if loras and not any(read_factor(lora.b).any() and read_factor(lora.a).any() for lora in loras):
+        message = (
+            f"Every LoRA update in {adapter.weights} is zero, as before the first step of training. "
+            "Check that it was saved from the trained model."
+        )
+        yield Finding(code="adapter-untrained", severity="warning", message=message)
+
+
+def _other_config(base: Checkpoint, location: Location) -> Iterator[Finding]:
+    if "config.json" not in location.names or location.folder == base.folder:
+        return
+    path = location.folder / "config.json"
+    with suppress(LlmconvError):  # peft does not read this file, so one that is damaged stops nothing
+        own, theirs = parse_config(read_json(path), path).to_dict(), base.config.to_dict()
+        names = [name for name in own if name not in _INCIDENTAL and "drop" not in name]
+        if differing := [name for name in names if own[name] != theirs.get(name, own[name])]:
+            message = (
+                f"{path} differs from the base's in {quote(differing)}. The base's was used, as peft does. "
+                "If the adapter was trained with its own settings, put them in a copy of the base."
+            )
+            yield Finding(code="adapter-config-differs", severity="warning", message=message)
+
+
+def _partial_tokenizer(location: Location) -> Iterator[Finding]:
+    files = source_tokenizer(location, {})
+    if files.paths and not files.vocabularies:
+        message = (
+            f"{location.label} has {', '.join(files.paths)}, but no vocabulary, so the base's tokenizer and chat "
+            "template were used. Save the whole tokenizer there, or give it with --tokenizer."
+        )
+        yield Finding(code="adapter-tokenizer-partial", severity="warning", message=message)

@@ -1,0 +1,86 @@
+"""Which modules an adapter's settings select, and with what rank and alpha, by peft's rules."""
+
+import math
+import time
+from pathlib import Path
+from typing import TypeVar
+
+import regex
+
+from llmconv.adapters.settings import Settings, bad_settings
+from llmconv.source.files import quote
+
+MAX_PATTERN_LENGTH = 2**16
+MAX_REPEATS = 10_000  # the product of a pattern's counts, such as {3}: compiling unrolls them
+MATCH_SECONDS, TOTAL_SECONDS = 1.0, 20.0  # of CPU time
+
+Value = TypeVar("Value")
+
+
+class Selection:
+    """Answers for modules by name. The settings' regular expressions are untrusted, so they run on a budget."""
+
+    def __init__(self, settings: Settings, path: Path) -> None:
+        self.settings, self.path = settings, path
+        self._compiled: dict[str, regex.Pattern] = {}
+        self._seconds_left = TOTAL_SECONDS
+
+    def rank(self, module: str) -> int:
+        return self._by_pattern(self.settings.rank_pattern, module, self.settings.r)
+
+    def alpha(self, module: str) -> float:
+        return self._by_pattern(self.settings.alpha_pattern, module, self.settings.lora_alpha)
+
+    def saves_whole(self, module: str) -> bool:
+        """Whether modules_to_save names the module, or one that holds it."""
+        return any(f".{name}." in f".{module}." for name in self.settings.modules_to_save)
+
+    def targets(self, module: str, inner_linear: bool) -> bool:
+        """Whether the module gets a LoRA. `inner_linear` says that it is a linear layer, and not the head."""
+        targets = self.settings.target_modules
+        if self._among(self.settings.exclude_modules, module) or self.saves_whole(module):
+            return False
+        if isinstance(targets, str):
+            return inner_linear if targets.lower() == "all-linear" else self._among(targets, module)
+        return module in (targets or ()) or (self._among(targets or [], module) and self._in_chosen_layer(module))
+
+    def _among(self, names: list[str] | str, module: str) -> bool:
+        if isinstance(names, str):
+            return bool(self._match(names, module))
+        return any(f".{module}".endswith(f".{name}") for name in names)
+
+    def _in_chosen_layer(self, module: str) -> bool:
+        layers, lists = self.settings.layers_to_transform, self.settings.layers_pattern
+        if layers == []:
+            return True
+        starts = [rf"(?:^|.*?\.){name}" for name in ([lists] if isinstance(lists, str) else lists) if name]
+        for start in starts or [r".*?\.[^.]*"]:
+            if found := self._match(rf"{start}\.(?P<layer>\d+)\..*", module):
+                return int(found["layer"] or -1) in ([layers] if isinstance(layers, int) else layers)
+        return False
+
+    def _by_pattern(self, values: dict[str, Value], module: str, default: Value) -> Value:
+        return next((value for key, value in values.items() if self._match(rf"(.*\.)?({key})", module)), default)
+
+    def _match(self, pattern: str, module: str) -> regex.Match | None:
+        started = time.process_time()
+        try:
+            if self._seconds_left <= 0:
+                raise TimeoutError
+            if pattern not in self._compiled:
+                self._compiled[pattern] = _compile(pattern)
+            return self._compiled[pattern].fullmatch(module, timeout=MATCH_SECONDS)
+        except TimeoutError:
+            raise bad_settings(self.path, f"its patterns, such as {quote(pattern)}, take too long to match") from None
+        except (regex.error, ValueError, RecursionError) as error:
+            raise bad_settings(self.path, f"{quote(pattern)} is not a usable regular expression: {error}") from None
+        finally:
+            self._seconds_left -= time.process_time() - started
+
+
+def _compile(pattern: str) -> regex.Pattern:
+    if len(pattern) > MAX_PATTERN_LENGTH:
+        raise ValueError(f"it is longer than {MAX_PATTERN_LENGTH:,} characters")
+    if math.prod(max(1, int(count)) for count in regex.findall(r"\{\s*(\d+)", pattern)) > MAX_REPEATS:
+        raise ValueError(f"it repeats more than {MAX_REPEATS:,} times")
+    return regex.compile(pattern)
