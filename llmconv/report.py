@@ -58,6 +58,16 @@ class TokenizerOrigin(BaseModel):
     revision: str | None = None  # the commit, for a Hub id
 
 
+class AdapterIdentity(BaseModel):
+    """Which adapter was merged into the source. The fields mean what those of `SourceIdentity` do."""
+
+    location: str
+    revision: str | None = None
+    config_sha256: str
+    files: dict[str, int]
+    sha256: dict[str, str] = {}
+
+
 class SourceIdentity(BaseModel):
     """Which checkpoint an artifact was made from."""
 
@@ -70,6 +80,7 @@ class SourceIdentity(BaseModel):
     files: dict[str, int]  # each weight file that was read, and its size
     sha256: dict[str, str] = {}  # of each file that was read or copied; a conversion fills it in
     tokenizer: TokenizerOrigin | None = None  # None where it is the model's own
+    adapter: AdapterIdentity | None = None
     licence: Licence | None = None  # None in a manifest from before these were recorded
 
 
@@ -97,6 +108,7 @@ class Precision(BaseModel):
     top1: float | None
     tokens: int
     kl_by_position: list[tuple[int, float | None]] = []
+    base_kl: float | None = None  # with an adapter, the mean KL of the base alone, on the same tokens
 
 
 class PromptResult(BaseModel):

@@ -42,7 +42,7 @@ def conclude(checks: Report | None, source: AnySource, plan: Plan) -> Report:
         "runtime_class": plan.runtime_class,
         "source": source.checkpoint.identity,
         "options": plan.options,
-        "rewrites": plan.rewrites,
+        "rewrites": [adapter.rewrite, *plan.rewrites] if (adapter := source.checkpoint.adapter) else plan.rewrites,
         "limits": plan.limits,
         "serve_lines": plan.serve_lines,
         "load_lines": plan.load_lines(README_FOLDER),

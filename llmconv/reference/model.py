@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, DynamicCache
 
 from llmconv.products import product
+from llmconv.reference.adapting import LoraHook
 from llmconv.reference.modes import FastProducts, HalfMode, ScoreJitter
 from llmconv.reference.observing import Branches, holds_matrix
 from llmconv.reference.outputs import LayerOutputs
@@ -72,6 +73,7 @@ class Reference:
         self._arguments = inspect.signature(self.model.base_model.forward).parameters
         self._branches: dict[int, Branches] = {}
         self._returns_tuples = False
+        self.hooks: dict[nn.Module, LoraHook] = {}  # an adapter's
         self._fast = config.hidden_size >= WIDE or any(weight.dim() == 3 for weight in self.model.parameters())
         self._fill(self._small)
 
@@ -88,10 +90,13 @@ class Reference:
                 raise _Reached
 
             # The model's own embedding runs, on a table of only these tokens' rows, since the whole is large in f32.
-            rows = nn.Parameter(through(table[ids.flatten()], rounding.embedding).float(), requires_grad=False)
+            casts = self._casts(self._embedding, "weight", rounding.embedding)
+            rows = nn.Parameter(through(table[ids.flatten()], casts).float(), requires_grad=False)
+            hook = self.hooks.get(self._embedding)
             with (
                 replaced(self._embedding, "weight", rows),
                 replaced(self._embedding, "padding_idx", None),
+                replaced(hook, "tokens", ids.flatten()) if hook else nullcontext(),
                 replaced(self.layers[0], "forward", record),
                 suppress(_Reached),
             ):
@@ -117,7 +122,7 @@ class Reference:
         """Rounds the loaded layer's weights, and returns whether any value may have changed."""
         changed = False
         for module, name, weight in _parameters(list(self.layers[index].modules())):
-            casts = _casts(module, rounding)
+            casts = self._casts(module, name, _casts(module, rounding))
             stored = {self._dtypes[key] for key in self._weights.keys(f"{self._names[module]}.{name}")}
             if all(stored == {cast} or cast == torch.float32 for cast in casts):
                 continue
@@ -167,10 +172,10 @@ class Reference:
         def logits(hidden: Tensor, rounding: Rounding = UNROUNDED, substitution: Substitution = EXACT) -> Tensor:
             def project(values: Tensor) -> Tensor:
                 blocks = weight.split(max(1, HEAD_BLOCK // weight.shape[1]))
-                return torch.cat([product(values, through(block, rounding.head).T) for block in blocks], -1) + offset
+                return torch.cat([product(values, through(block, casts).T) for block in blocks], -1) + offset
 
             self._fill(self._small, rounding)
-            offset = through(bias, rounding.head).float()
+            casts, offset = self._casts(self._head, "weight", rounding.head), through(bias, rounding.head).float()
             rows = hidden[:, None]
             stubs = stubbed(self.layers, self._as_layer_result(rows))
             with stubs, replaced(self._head, "forward", project), substituted(self._small, substitution):
@@ -256,8 +261,12 @@ class Reference:
             if weight.dim() == 3:  # an entry of the module's own dict outranks the parameter
                 vars(module)[name] = Experts(partial(self._read, module, name))
             else:
-                values = through(self._read(module, name), _casts(module, rounding))
+                values = through(self._read(module, name), self._casts(module, name, _casts(module, rounding)))
                 setattr(module, name, nn.Parameter(values.float(), requires_grad=False))
+
+    def _casts(self, module: nn.Module, name: str, casts: Casts) -> Casts:
+        """An adapted matrix is not rounded, since it is compared with the unrounded merge."""
+        return () if name == "weight" and module in self.hooks else casts
 
     def _read(self, module: nn.Module, name: str, expert: int | None = None) -> Tensor:
         return self._weights.read(f"{self._names[module]}.{name}", expert).to(self.device)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 
 from llmconv.errors import UnsupportedError
+from llmconv.reference.adapting import attach
 from llmconv.reference.model import Reference, empty_model, layers_of
 from llmconv.reference.shrinking import shrunken
 from llmconv.source.checkpoint import Checkpoint
@@ -35,7 +36,9 @@ def open_reference(checkpoint: Checkpoint, device: torch.device) -> Reference:
             f"check an artifact against: {reason}. Upgrade llmconv, or use the transformers that it was released with.",
         )
     dtypes = {key: stored.dtype for key, stored in checkpoint.tensors.items()}
-    return Reference(checkpoint.config, dtypes, checkpoint.read, device)
+    reference = Reference(checkpoint.config, dtypes, checkpoint.read, device)
+    reference.hooks = attach(reference.model, checkpoint)
+    return reference
 
 
 def skips_slots(config: Any) -> bool:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from llmconv.options import DEFAULT_MAX_KL, Level
-from llmconv.report import Precision, Report, SourceIdentity, TokenizerOrigin, Verdict
+from llmconv.report import AdapterIdentity, Precision, Report, SourceIdentity, TokenizerOrigin, Verdict
 
 VERDICTS: dict[Verdict, str] = {
     "pass": "The artifact computes what its source computes, on every check that ran.",
@@ -47,6 +47,8 @@ def facts(report: Report) -> Iterator[tuple[str, str]]:
     if source := report.source:
         revision = f" at {source.revision}" if source.revision else ""
         yield "Source", f"{model_name(source)} ({source.model_type}){revision}"
+        if adapter := source.adapter:
+            yield "Adapter", model_name(adapter) + (f" at {adapter.revision}" if adapter.revision else "")
     if report.options:
         budget = f" --max-kl {figure(report.options.max_kl)}" if report.options.max_kl != DEFAULT_MAX_KL else ""
         yield "Options", f"{report.options.target} {report.options.flags()}{budget}"
@@ -80,7 +82,7 @@ def hardware(report: Report) -> str:
     return "Verified on hardware." if report.verdict in ("pass", "warn") else ""
 
 
-def model_name(source: SourceIdentity | TokenizerOrigin) -> str:
+def model_name(source: SourceIdentity | AdapterIdentity | TokenizerOrigin) -> str:
     """A Hub id whole, and a folder by its last part."""
     return source.location.rpartition("/")[2] if source.location.startswith("/") else source.location
 
@@ -88,7 +90,8 @@ def model_name(source: SourceIdentity | TokenizerOrigin) -> str:
 def title(report: Report) -> str:
     if report.source is None or report.options is None:
         return "llmconv"
-    return f"{model_name(report.source)} for {report.options.title}"
+    adapter = f" with {model_name(report.source.adapter)}" if report.source.adapter else ""
+    return f"{model_name(report.source)}{adapter} for {report.options.title}"
 
 
 def figure(value: float | None) -> str:

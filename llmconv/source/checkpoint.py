@@ -15,6 +15,7 @@ from llmconv.errors import InputError
 from llmconv.release.manifest import MANIFEST, read_manifest
 from llmconv.report import Finding, SourceIdentity
 from llmconv.source import refusals
+from llmconv.source.adapter import Adapter
 from llmconv.source.assets import collect_assets, is_licence
 from llmconv.source.card import CARD, source_licence
 from llmconv.source.config import check_model_kind, config_findings, parse_config, parse_json, read_limited
@@ -32,6 +33,7 @@ from llmconv.source.weight_files import choose_weights, refuse_other_formats
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
 _ARTIFACT_FILES = (MANIFEST, "ds_inference_config.json", "non-tp.pt", "pytorch_model.bin/key_to_filename.json")
 
 
@@ -47,10 +49,11 @@ class Checkpoint:
     tensors: dict[str, StoredTensor]
     identity: SourceIdentity
     findings: list[Finding]
-    assets: list[Path]  # each under `folder`
+    assets: list[Path]  # each under `folder`, or under the adapter's
     tokenizer_files: TokenizerFiles
     generation: Generation
     _stamps: dict[Path, Stamp]
+    adapter: Adapter | None = None  # `read` gives each matrix without its update
     listed_sha256: dict[str, str] = field(default_factory=dict)  # by name, as far as the Hub lists it
     _finite: set[str] = field(default_factory=set)
 
@@ -83,7 +86,7 @@ class Checkpoint:
 
 
 def open_checkpoint(
-    model: str | os.PathLike[str],
+    model: str | os.PathLike[str] | Location,
     revision: str | None = None,
     *,
     supported: Collection[str],
@@ -91,7 +94,7 @@ def open_checkpoint(
     tokenizer: GivenTokenizer | None = None,
 ) -> Checkpoint:
     """Opens a model of a `supported` type. `vet` may refuse its config before any weights are fetched."""
-    location = locate(model, revision)
+    location = model if isinstance(model, Location) else locate(model, revision)
     _refuse_other_things(location)
     config_path = location.folder / "config.json"
     stamps = {config_path: _stamp(config_path)}
@@ -144,7 +147,7 @@ def open_checkpoint(
         licence=licence,
     )
     return Checkpoint(
-        name=_short_name(location),
+        name=short_name(location),
         folder=location.folder,
         listed_sha256=location.sha256,
         offered=location.names,
@@ -195,7 +198,7 @@ def _is_standard_artifact(location: Location) -> bool:
     return False
 
 
-def _short_name(location: Location) -> str:
+def short_name(location: Location) -> str:
     path = Path(location.label)
     name = path.name
     if path.parent.name == "snapshots" and path.parent.parent.name.startswith("models--"):

@@ -35,6 +35,7 @@ class EarlierWork:
     only_head_changed: bool = False  # since the last validation
     text: tuple[TextCheck, TextResult] | None = None
     below_head: tuple[Reference, list[ProbeState], Measures] | None = None
+    base_kl: float | None = None  # with an adapter
     _files: dict[tuple[int, int], Path] = field(default_factory=dict)
     _bytes: int = 0
 

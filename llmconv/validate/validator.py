@@ -30,6 +30,7 @@ from llmconv.validate.sampling import SAMPLE_END, thinned
 from llmconv.validate.service import service_tokens
 from llmconv.validate.settings import allowed_substitution, check_settings
 from llmconv.validate.standard.check import check_standard_folder
+from llmconv.validate.survival import base_kl, judge_survival
 
 NEVER_STARTED = ("kernel-build", "gpu-memory")  # these say nothing of the artifact, as a crash or a hang might
 SIZES = ("layers", "hidden", "heads", "head_dim", "vocab", "projected_dim")
@@ -109,6 +110,9 @@ def _check(
     report.stages = [stage.figures() for stage in measures.stages()]
     report.layers = layer_figures(measures, emulator)
     report.precision = measures.precision
+    if checkpoint.adapter and report.precision and all(f.severity != "error" for f in report.findings):
+        report.precision.base_kl = earlier.base_kl = earlier.base_kl or base_kl(comparison, checkpoint)
+        report.findings += judge_survival(report.precision, options)
     report.prompts = prompt_results(check_options.prompts, measures.prompts)
     report.findings += judge_prompts(report.prompts, options)
 

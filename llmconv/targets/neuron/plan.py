@@ -64,7 +64,7 @@ def plan_as_it_is(model: Model, model_type: str, model_class: NeuronClass, optio
     """The model under a family's own names, with nothing refused: what the vendor's recipe would write."""
     outputs = []
     for key, role, layer, value in policy_for(model_type).stored_weights(model):
-        kept = value.dtype if value.dtype in TORCH_DTYPES.values() else torch.float32
+        kept = value.dtype if value.dtype in TORCH_DTYPES.values() and not value.computed else torch.float32
         dtype = TORCH_DTYPES[options.dtype] if is_linear(role) else kept  # the library holds the rest in f32
         outputs.append(Output(Name(key), place_of(role, layer), value, dtype))
     weights, documents = _split(outputs) if options.format == "split" else _sharded(outputs)
