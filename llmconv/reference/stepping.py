@@ -4,13 +4,15 @@ Several passes, of several models, can so go up the layers side by side, and a l
 of them. Nothing here knows what a model does between those stages.
 """
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from math import nan
 from typing import Any
 
 import torch
+from accelerate.hooks import remove_hook_from_module
 from greenlet import getcurrent, greenlet
 from torch import Tensor, nn
 
@@ -20,8 +22,8 @@ from llmconv.report import Place
 from llmconv.source.skeleton import decoder_layers
 
 
-class SteppedModel:
-    """A model whose passes pause. It has its weights, or fetches them itself as an offloaded one does."""
+class SteppedModel(ABC):
+    """A model whose passes pause, and whose stages hold their weights only while they are `loaded`."""
 
     def __init__(self, model: Any) -> None:
         self.model, layers = model, decoder_layers(model)
@@ -33,53 +35,73 @@ class SteppedModel:
         for stage, place in self.stages.items():
             stage.register_forward_pre_hook(partial(Pass.before, place), with_kwargs=True)
             stage.register_forward_hook(Pass.after)
+        staged = {module for stage in self.stages for module in stage.modules()}
+        _empty(staged)
+        self._fill(module for module in model.modules() if module not in staged)
 
-    def loaded(self, stage: nn.Module) -> AbstractContextManager[None]:
+    @contextmanager
+    def loaded(self, stage: nn.Module) -> Iterator[None]:
         """Gives a stage its weights for the length of the block."""
-        return nullcontext()
+        self._fill(stage.modules())
+        try:
+            yield
+        finally:
+            _empty(stage.modules())
+
+    @abstractmethod
+    def _value(self, module: nn.Module, name: str) -> Tensor | Experts:
+        """The value of one of a module's own parameters."""
+
+    def _fill(self, modules: Iterable[nn.Module]) -> None:
+        for module in modules:
+            for name, weight in list(module.named_parameters(recurse=False)):
+                if isinstance(value := self._value(module, name), Experts):
+                    vars(module)[name] = value  # an entry of the module's own dict outranks the parameter
+                else:
+                    module._parameters[name] = nn.Parameter(value.to(weight.dtype), requires_grad=False)
 
 
 class StreamedModel(SteppedModel):
     """The model of `config` in f32. Its tensors have these `keys` on disk, and `read` gives them."""
 
     def __init__(self, config: Any, keys: Iterable[str], read: Callable[[str], Tensor]) -> None:
-        super().__init__(empty_model(config))
-        self._weights = StoredWeights(self.model, keys, read)
-        self._names = {module: name for name, module in self.model.named_modules()}
-        staged = {module for stage in self.stages for module in stage.modules()}
-        self._empty(staged)
-        self._fill(module for module in self._names if module not in staged)
-        for name, buffer in self.model.named_buffers():
+        model = empty_model(config)
+        self._weights = StoredWeights(model, keys, read)
+        self._names = {module: name for name, module in model.named_modules()}
+        for name, buffer in model.named_buffers():
             if self._weights.keys(name):
                 buffer.copy_(self._weights.read(name))
+        super().__init__(model)
 
     def embedding_table(self) -> Tensor:
         """The table of tokens, in its stored dtype."""
         return self._weights.read(f"{self._names[self.model.get_input_embeddings()]}.weight")
 
-    @contextmanager
-    def loaded(self, stage: nn.Module) -> Iterator[None]:
-        self._fill(stage.modules())
-        try:
-            yield
-        finally:
-            self._empty(stage.modules())
+    def _value(self, module: nn.Module, name: str) -> Tensor | Experts:
+        full_name, shape = f"{self._names[module]}.{name}".lstrip("."), module.get_parameter(name).shape
+        if len(shape) == 3 and len(self._weights.keys(full_name)) >= shape[0] > 2:  # each expert has its own keys
+            return Experts(partial(self._weights.read, full_name), (torch.float32,))
+        return self._weights.read(full_name)
 
-    def _fill(self, modules: Iterable[nn.Module]) -> None:
-        for module in modules:
-            for own, weight in list(module.named_parameters(recurse=False)):
-                name = f"{self._names[module]}.{own}".lstrip(".")
-                if weight.dim() == 3 and len(self._weights.keys(name)) >= len(weight) > 2:  # keys for each expert
-                    vars(module)[own] = Experts(partial(self._weights.read, name), (torch.float32,))
-                else:
-                    setattr(module, own, nn.Parameter(self._weights.read(name).float(), requires_grad=False))
 
-    @staticmethod
-    def _empty(modules: Iterable[nn.Module]) -> None:
-        """One NaN stands for each tensor, so that a model which uses it outside its stage cannot pass."""
-        for module in modules:
-            for own, weight in list(module.named_parameters(recurse=False)):
-                module._parameters[own] = nn.Parameter(torch.tensor(nan).expand(weight.shape), requires_grad=False)
+class OffloadedModel(SteppedModel):
+    """A model that `from_pretrained` has offloaded to disk.
+
+    accelerate's hooks fetch a module's weights for each call, and fail a model that uses them outside it. So they
+    are taken off, and their maps of the weights are read a stage at a time.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self._maps: dict[nn.Module, Mapping[str, Tensor]] = {}
+        for module in model.modules():
+            hook = getattr(module, "_hf_hook", None)
+            offloading = [each for each in getattr(hook, "hooks", [hook]) if getattr(each, "offload", False)]
+            self._maps[module] = offloading[0].weights_map if offloading else dict(module._parameters)
+        remove_hook_from_module(model, recurse=True)
+        super().__init__(model)
+
+    def _value(self, module: nn.Module, name: str) -> Tensor:
+        return self._maps[module][name]
 
 
 class Pass(greenlet):
@@ -155,3 +177,11 @@ class Pass(greenlet):
 
 def _first(output: Any) -> Tensor:
     return output if isinstance(output, Tensor) else output[0]
+
+
+def _empty(modules: Iterable[nn.Module]) -> None:
+    """One NaN stands for each tensor, so that a model which uses it outside its stage cannot pass."""
+    for module in modules:
+        for name, weight in list(module.named_parameters(recurse=False)):
+            placeholder = torch.tensor(nan, dtype=weight.dtype).expand(weight.shape)
+            module._parameters[name] = nn.Parameter(placeholder, requires_grad=False)

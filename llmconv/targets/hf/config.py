@@ -13,6 +13,7 @@ from llmconv.errors import InputError, UnsupportedError
 from llmconv.options import Dtype
 from llmconv.source.checkpoint import Checkpoint
 from llmconv.source.config import parse_config
+from llmconv.source.quiet import quietly
 from llmconv.source.settings import is_bookkeeping, model_settings
 
 # The names of the rotary base and of the rotated share of a head, where they are not the usual ones.
@@ -27,7 +28,7 @@ def standard_config(source: Checkpoint, architecture: str, dtype: Dtype) -> tupl
     plain |= dict.fromkeys(("dtype", "torch_dtype"), long_name(TORCH_DTYPES[dtype]))
     plain["tie_word_embeddings"] = bool(getattr(config, "tie_word_embeddings", False))  # their defaults differ
     for spelling in _for_transformers_4(type(config)._decode_special_floats(plain), config):
-        with suppress(InputError, UnsupportedError):
+        with suppress(InputError, UnsupportedError), quietly():
             if model_settings(config).items() <= model_settings(parse_config(spelling, Path())).items():
                 return spelling, True
     return plain, False

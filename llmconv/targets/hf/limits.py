@@ -5,6 +5,8 @@ from typing import Any
 
 from llmconv.errors import UnsupportedError
 
+_NOT_DECODER_ONLY = {"bert-generation", "cpmant", "gemma4_assistant", "trocr", "whisper", "xlnet"}
+
 
 @cache
 def model_types() -> frozenset[str]:
@@ -12,7 +14,12 @@ def model_types() -> frozenset[str]:
     from transformers.models.auto import modeling_auto as auto
 
     others = {*auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES, *auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES}
-    return frozenset(auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() - others)
+    return frozenset(auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() - others - _NOT_DECODER_ONLY)
+
+
+def max_length(config: Any) -> int | None:
+    """How many positions the model has, if it has a limit."""
+    return getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
 
 
 def vet(config: Any) -> None:

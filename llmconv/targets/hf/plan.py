@@ -10,6 +10,7 @@ import torch
 from llmconv.convert.plan import Name, Output, Plan, WeightFile
 from llmconv.dtypes import TORCH_DTYPES, long_name
 from llmconv.emulation.files import CONFIG
+from llmconv.errors import UnsupportedError
 from llmconv.options import Dtype
 from llmconv.policies.model import Lazy
 from llmconv.report import Finding
@@ -21,6 +22,7 @@ from llmconv.targets.hf import loading
 from llmconv.targets.hf.binding import Binding, bind
 from llmconv.targets.hf.config import standard_config
 from llmconv.targets.hf.files import INDEX, SINGLE
+from llmconv.targets.hf.limits import max_length
 from llmconv.targets.hf.options import HfOptions
 from llmconv.text.reader import TextReader
 
@@ -39,6 +41,9 @@ def stored_dtype(checkpoint: Checkpoint) -> Dtype:
 
 
 def plan_hf(checkpoint: Checkpoint, options: HfOptions) -> Plan:
+    if options.max_length > (longest := max_length(checkpoint.config) or options.max_length):
+        message = f"The model has {longest} positions, so --max-tokens {options.max_length} is too many. Use fewer."
+        raise UnsupportedError("hf-cannot-compute", message)
     binding, values, dtype = bind(checkpoint), lazy_weights(checkpoint), TORCH_DTYPES[options.dtype]
     loaded = Skeleton(checkpoint.config, dtype)
     outputs = [

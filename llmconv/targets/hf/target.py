@@ -24,6 +24,9 @@ class HfTarget(CheckpointTarget[HfOptions]):
     def vet(self, config: Any) -> None:
         limits.vet(config)
 
+    def max_length(self, config: Any) -> int | None:
+        return limits.max_length(config)
+
     def stored_dtype(self, checkpoint: Checkpoint) -> Dtype:
         return stored_dtype(checkpoint)
 

@@ -13,7 +13,7 @@ from llmconv.emulation.files import CONFIG, ArtifactFiles, artifact_faults
 from llmconv.emulation.traits import Traits
 from llmconv.errors import ArtifactError, LlmconvError, UnsupportedError
 from llmconv.reference.rounding import UNROUNDED
-from llmconv.reference.stepping import SteppedModel, StreamedModel
+from llmconv.reference.stepping import OffloadedModel, StreamedModel
 from llmconv.report import Finding, Report
 from llmconv.source.config import parse_config, read_json
 from llmconv.source.files import cause_of
@@ -61,7 +61,7 @@ def check_standard_folder(tested: ArtifactUnderTest, check_options: CheckOptions
         with _following(checkpoint.config.model_type, report):
             source = StreamedModel(checkpoint.config, checkpoint.tensors, checkpoint.read)
             exact = _unrounded(tested, loaded.config, files, right)
-            comparison = Comparison(source, exact, SteppedModel(loaded), None, watch=options.dtype == "f16")
+            comparison = Comparison(source, exact, OffloadedModel(loaded), None, watch=options.dtype == "f16")
             table = source.embedding_table()
             service = service_tokens(checkpoint, table, check_options.prompts)
             probes = build_probes(

@@ -1,5 +1,6 @@
 """Tiny random models of any of transformers' families, made by shrinking the sizes in its default config."""
 
+import copy
 import inspect
 
 import torch
@@ -34,6 +35,21 @@ OWN_SETTINGS = {
     "granitemoehybrid": _MAMBA_HEADS | {"layer_types": ["mamba", "attention"] * 2},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
     "mamba2": {"num_heads": 8},
+    "zamba": {
+        "num_hidden_layers": 6,
+        "attn_layer_period": 2,
+        "attn_layer_offset": 0,
+        "attention_hidden_size": 128,
+        "use_mamba_kernels": False,
+    },
+    "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2, "use_mamba_kernels": False},
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 2, "rope_theta": 100.0, "clip_qkv": 8.0},
+        "ffn_config": {"ffn_hidden_size": 64},
+    },
+    "dots1": {"n_shared_experts": 1},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "zaya": {"num_experts_per_tok": 1},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "gemma3_text": {"layer_types": ["sliding_attention", "full_attention"] * 2},
 }
@@ -45,7 +61,13 @@ def config(model_type, **overrides):
     settings = {name: size for name, size in SIZES.items() if name in declared}
     if "kv_lora_rank" in settings:  # latent attention has a key for each head, and derives head_dim
         settings = {name: size for name, size in settings.items() if name != "head_dim"} | {"num_key_value_heads": 4}
-    return config_class(**settings | OWN_SETTINGS.get(model_type, {}) | overrides)
+    with quietly():
+        tiny = config_class(**copy.deepcopy(settings | OWN_SETTINGS.get(model_type, {}) | overrides))
+    rope = {} if "rope_parameters" in overrides else getattr(tiny, "rope_parameters", None) or {}
+    for each in (rope, *rope.values()):
+        if isinstance(each, dict) and each.get("rope_theta"):
+            each["rope_theta"] = each["rope_theta"] ** 0.5  # no default, so that a reader which ignores it shows
+    return tiny
 
 
 @torch.no_grad()

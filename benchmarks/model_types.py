@@ -1,0 +1,114 @@
+"""Runs `llmconv hf` on a tiny random model of each of transformers' decoder-only text families, in one process.
+
+    python -m benchmarks.model_types WORK_FOLDER [--dtype bf16] [--transformers-4 PYTHON] [MODEL_TYPE ...]
+
+With the Python of an environment that has transformers 4.57, that also loads each artifact, and its logits are
+compared with transformers 5's.
+"""
+
+import argparse
+import json
+import shutil
+import subprocess
+from collections import defaultdict
+from pathlib import Path
+
+import torch
+import transformers
+
+import llmconv
+from llmconv.targets.hf import limits
+from llmconv.targets.hf.loading import NEEDS_TRANSFORMERS_5
+from tests.targets.hf import models
+
+MOST_PARAMETERS = 2e7
+IDS = [[(7 * position + 3) % 96 for position in range(40)]]
+TOLERANCE = 1e-3  # of the logits' norm, in f32
+UNDER_4 = """
+import json, sys, torch, transformers
+for folder in sys.argv[2:]:
+    if json.load(open(folder + "/config.json"))["model_type"] not in transformers.CONFIG_MAPPING:
+        continue
+    try:
+        model, loaded = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True)
+        assert not loaded["missing_keys"], "it lacks " + loaded["missing_keys"][0]
+        result = model(torch.tensor(json.loads(sys.argv[1])), use_cache=False).logits.detach()
+    except Exception as error:
+        result = " ".join(repr(error).split())[:200]
+    torch.save(result, folder + ".under-4.pt")
+"""
+
+
+def save_tiny(folder, model_type):
+    """Returns why there is no tiny model of this type, or None."""
+    try:
+        config = models.config(model_type)
+        limits.vet(config)
+        with torch.device("meta"):
+            if transformers.AutoModelForCausalLM.from_config(config).num_parameters() > MOST_PARAMETERS:
+                return "not built tiny"
+        models.save(folder, model_type)
+        logits_of(folder)
+    except llmconv.UnsupportedError:
+        return "more than a text decoder"
+    except Exception:
+        return "not built tiny"
+    return None
+
+
+@torch.no_grad()
+def logits_of(folder):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    return model(torch.tensor(IDS), use_cache=False).logits
+
+
+def outcome(source, output, dtype):
+    try:
+        return llmconv.to_hf(source, output, dtype=dtype).verdict
+    except llmconv.LlmconvError as error:
+        print(f"{source.name}: {error}")
+        return f"exit {error.exit_code}"
+
+
+def under_transformers_4(python, artifacts):
+    """For each artifact of a type that it knows: whether its logits agree, and whether the artifact says so."""
+    subprocess.run([python, "-c", UNDER_4, json.dumps(IDS), *artifacts.values()], check=True, stderr=subprocess.DEVNULL)
+    for model_type, folder in artifacts.items():
+        stated = NEEDS_TRANSFORMERS_5 in json.loads((folder / "llmconv.json").read_text())["limits"]
+        path, result = Path(f"{folder}.under-4.pt"), "unknown to it"
+        if path.exists():
+            found, expected = torch.load(path), logits_of(folder)
+            error = found if isinstance(found, str) else float((found - expected).norm() / expected.norm())
+            result = "the same logits" if not isinstance(error, str) and error < TOLERANCE else "differs"
+            if result == "differs":
+                print(f"{model_type} under transformers 4: {error}")
+        yield f"Under transformers 4, {result}{', and it says that it needs 5' * stated}", model_type
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("model_types", nargs="*")
+    parser.add_argument("--dtype", default="bf16")
+    parser.add_argument("--transformers-4", metavar="PYTHON")
+    arguments = parser.parse_intermixed_args()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    results, artifacts = defaultdict(list), {}
+    for model_type in arguments.model_types or sorted(limits.model_types()):
+        folder = arguments.work / model_type
+        shutil.rmtree(folder, ignore_errors=True)
+        source, output = folder / model_type, folder / "artifact"
+        results[save_tiny(source, model_type) or outcome(source, output, arguments.dtype)].append(model_type)
+        if output.exists():
+            artifacts[model_type] = output
+    if arguments.transformers_4:
+        for result, model_type in under_transformers_4(arguments.transformers_4, artifacts):
+            results[result].append(model_type)
+    for result, names in results.items():
+        print(f"\n{result} ({len(names)}): {', '.join(names)}")
+
+
+if __name__ == "__main__":
+    main()
