@@ -25,13 +25,18 @@ class StoredWeights:
         self._converters = {pattern: each for each in converters for pattern in each.source_patterns}
         # For each parameter, the keys that it is made from, each with the pattern of the converter that takes it.
         self._stored: dict[str, list[tuple[str, str | None]]] = defaultdict(list)
+        self._first_names: dict[str, str] = {}
         in_memory, prefix = model.state_dict(), model.base_model_prefix
         for key in sorted(keys, key=dot_natural_key):
             name, pattern = rename_source_key(key, renamings, converters, prefix, in_memory)
             if name not in in_memory:  # a state dict that was saved by hand has the names in memory already
                 name, pattern = rename_source_key(key, [], [], prefix, in_memory)
-            self._stored[name].append((key, pattern))
-        for pair in model.get_expanded_tied_weights_keys().items():
+            # A converter that cuts one tensor into several is found under the first of them.
+            first, *others = self._converters[pattern].target_patterns if pattern else [""]
+            for part in (name, *(name.replace(first, other) for other in others)):
+                self._stored[part].append((key, pattern))
+                self._first_names[part] = name
+        for pair in model.get_expanded_tied_weights_keys(all_submodels=True).items():
             for absent, present in (pair, pair[::-1]):
                 self._stored[absent] = self._stored[absent] or self._stored[present]
 
@@ -53,7 +58,7 @@ class StoredWeights:
             stored, expert = [[entry for entry in stored if entry[1] == each][expert] for each in patterns], 0
         for key, pattern in stored:
             converter.add_tensor(name, key, pattern, partial(self._read, key))
-        value = converter.convert(name, model=self._model, config=self._model.config)[name]
+        value = converter.convert(self._first_names[name], model=self._model, config=self._model.config)[name]
         value = value[0] if isinstance(value, list) else value
         return value if expert is None else value[expert]
 

@@ -95,6 +95,10 @@ class CheckpointTarget(_AnyTarget[OwnOptions]):
         """Raises `UnsupportedError` for a config of those types that it does not take."""
 
     @abstractmethod
+    def max_length(self, config: Any) -> int | None:
+        """How many positions the model has, if it has a limit."""
+
+    @abstractmethod
     def stored_dtype(self, checkpoint: Checkpoint) -> Dtype:
         """The dtype to keep. Raises `InputError` if there is no single one."""
 

@@ -41,7 +41,7 @@ def choose_options(target: Target | CheckpointTarget, source: AnySource, given: 
     """The fields that the user gave, and a default for each of the others."""
     if isinstance(target, CheckpointTarget):
         dtype = given.get("dtype") or target.stored_dtype(source.checkpoint)
-        length = default_length(getattr(source.checkpoint.config, "max_position_embeddings", None))
+        length = default_length(target.max_length(source.checkpoint.config))
         return target.Options.checked(**{"max_length": length, **given, "dtype": dtype})
     assert isinstance(source, Source)
     spec = source.model.spec
