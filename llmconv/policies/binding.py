@@ -17,10 +17,18 @@ from llmconv.policies.model import Lazy, Model
 from llmconv.policies.policy import Policy, StoredWeight
 from llmconv.policies.spec import Spec
 from llmconv.source.checkpoint import Checkpoint, open_checkpoint
+from llmconv.source.matching import (
+    check_masks,
+    check_names,
+    common_dtype,
+    duplicate,
+    incomplete,
+    tied_head,
+    wrong_shape,
+)
 
 ROTARY_BUFFERS = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
 MOST_MISSING = 1000  # tensors; where more are missing, they are counted and not named
-WRONG_CONFIG = "Check that config.json belongs to these weights, and that the checkpoint is complete."
 
 
 @dataclass(frozen=True)
@@ -38,15 +46,7 @@ class Source:
     def stored_dtype(self, flag: str = "--dtype") -> Dtype:
         """The dtype of the layer matrices, whatever the config claims. If they disagree, the error names `flag`."""
         found = {lazy.dtype: lazy.origin for roles in self.model.layers for lazy in roles.values() if lazy.shape[1:]}
-        for name, dtype in TORCH_DTYPES.items():
-            if set(found) == {dtype}:
-                return name
-        examples = " and ".join(f"{long_name(dtype)} ({key})" for dtype, key in found.items())
-        raise InputError(
-            "ambiguous-dtype",
-            f"The layer matrices are stored as {examples}, so there is no dtype to keep. "
-            f"Choose f32, f16 or bf16 with {flag}.",
-        )
+        return common_dtype(found, flag)
 
 
 def open_source(
@@ -72,12 +72,12 @@ def open_source(
     embed, head = (key for role in ("embed.weight", "head.weight") for key in expected if expected[key].role == role)
     if spec.tied and (either := keys.get(embed) or keys.get(head)):
         keys |= {embed: keys.get(embed, either), head: keys.get(head, either)}
-    _check_names(checkpoint, expected, keys, head)
+    check_names(checkpoint, expected, keys, head)
     _check_tensors(checkpoint, expected, keys)
     if not headers_only:
-        _check_masks(checkpoint, buffers)
+        check_masks(checkpoint, buffers)
         if spec.tied:
-            keys[head] = _tied_head(checkpoint, keys[embed], keys[head])
+            keys[head] = tied_head(checkpoint, keys[embed], keys[head])
 
     lazies = {
         key: Lazy.stored(key, stored.shape, stored.dtype, partial(checkpoint.read, key))
@@ -95,10 +95,10 @@ def _check_count(checkpoint: Checkpoint, policy: Policy, spec: Spec) -> None:
     """Naming every tensor that a config claims could take minutes, however small the checkpoint is."""
     if (claimed := policy.tensor_count(spec)) > len(checkpoint.tensors) + MOST_MISSING:
         experts = f" of {spec.experts:,} experts" if spec.experts else ""
-        raise InputError(
-            "missing-tensor",
-            f"{checkpoint.folder} has {len(checkpoint.tensors):,} tensors, and config.json's {spec.layers:,} layers"
-            f"{experts} need {claimed:,}. {WRONG_CONFIG}",
+        raise incomplete(
+            checkpoint,
+            f"has {len(checkpoint.tensors):,} tensors, and config.json's {spec.layers:,} layers"
+            f"{experts} need {claimed:,}.",
         )
 
 
@@ -111,10 +111,7 @@ def _full_keys(checkpoint: Checkpoint, policy: Policy) -> dict[str, str]:
         is_head = module in (policy.head, "lm_head")
         key = f"{policy.head}.{leaf}" if is_head else policy.prefix + stored.removeprefix(policy.prefix)
         if keys.setdefault(key, stored) != stored:
-            raise InputError(
-                "duplicate-tensor",
-                f"{checkpoint.folder}: {keys[key]} and {stored} are two names for one tensor. Remove the stale one.",
-            )
+            raise duplicate(checkpoint, keys[key], stored)
     return keys
 
 
@@ -126,73 +123,19 @@ def _take_buffers(policy: Policy, spec: Spec, keys: dict[str, str]) -> dict[str,
     return {keys.pop(key): window for key, window in buffers.items() if key in keys}
 
 
-def _check_masks(checkpoint: Checkpoint, buffers: dict[str, int | None]) -> None:
-    """A wider mask proves nothing: gpt-neo-125m stores plain causal masks on its local layers."""
-    for key, window in buffers.items():
-        shape = checkpoint.tensors[key].shape
-        if not key.endswith(".bias") or len(shape) != 4 or 0 in shape:
-            continue
-        seen = int((checkpoint.tensors[key].read()[0, 0, -1] != 0).sum())
-        if seen < (implied := min(window or shape[-2], shape[-2])):
-            raise InputError(
-                "narrow-mask",
-                f"{key} is a stored attention mask that lets a token see {seen} tokens, where config.json implies "
-                f"{implied}. These weights had local attention that the config lacks, as when a GPT-Neo is saved "
-                "under GPT-2's names. Convert the original checkpoint, with its own config.",
-            )
-
-
-def _tied_head(checkpoint: Checkpoint, embed: str, head: str) -> str:
-    """The key to read it from. One copy may be the other cast, after a recipe that halves only the linear layers."""
-    if embed == head:
-        return embed
-    table, matrix = checkpoint.read(embed), checkpoint.read(head)
-    narrow = min(table.dtype, matrix.dtype, key=lambda dtype: dtype.itemsize)
-    if not torch.equal(table.to(narrow), matrix.to(narrow)):
-        raise InputError(
-            "tied-head-differs",
-            f"config.json ties the head to the embedding, but {head} and {embed} differ. "
-            "Set tie_word_embeddings to false if the head was trained apart, or else remove the stale one.",
-        )
-    return embed if table.dtype == matrix.dtype else head
-
-
-def _check_names(checkpoint: Checkpoint, expected: dict[str, StoredWeight], keys: dict[str, str], head: str) -> None:
-    missing = [key for key in expected if key not in keys]
-    unknown = [stored for key, stored in keys.items() if key not in expected]
-    if missing == [head] and not unknown:
-        raise InputError(
-            "missing-tensor",
-            f"{checkpoint.folder} has no {head}, and config.json does not tie the head to the embedding. "
-            "Set tie_word_embeddings to true if they are tied, or else save the model with its head.",
-        )
-    if missing:
-        instead = f" It has {_some(unknown)}, which this family does not use." if unknown else ""
-        raise InputError("missing-tensor", f"{checkpoint.folder} lacks {_some(missing)}.{instead} {WRONG_CONFIG}")
-    if unknown:
-        raise InputError(
-            "unknown-tensor",
-            f"{checkpoint.folder} has {_some(unknown)}, for which config.json's model has no place. Check that the "
-            "config belongs to these weights, or remove the tensors if the model does not use them.",
-        )
+def _shape_under(key: str, config: Any) -> tuple[int, ...]:
+    policy = policy_for(config.model_type)
+    return policy.expected(policy.describe(config))[key].value.shape
 
 
 def _check_tensors(checkpoint: Checkpoint, expected: dict[str, StoredWeight], keys: dict[str, str]) -> None:
     for key, weight in expected.items():
         stored = checkpoint.tensors[keys[key]]
         if stored.shape != weight.value.shape:
-            raise InputError(
-                "wrong-shape",
-                f"{keys[key]} in {stored.path.name} has shape {list(stored.shape)}, but config.json implies "
-                f"{list(weight.value.shape)}. {WRONG_CONFIG}",
-            )
+            raise wrong_shape(checkpoint, keys[key], weight.value.shape, partial(_shape_under, key))
         if stored.dtype not in (*TORCH_DTYPES.values(), torch.float64):
             raise InputError(
                 "quantised",
                 f"{keys[key]} in {stored.path.name} is {long_name(stored.dtype)}, so the checkpoint is quantised. "
                 "Convert the unquantised model.",
             )
-
-
-def _some(keys: list[str]) -> str:
-    return ", ".join(keys[:3]) + (f" and {len(keys) - 3} more" if len(keys) > 3 else "")

@@ -24,9 +24,8 @@ def activation(name: str) -> str:
 
 def refused(setting: str, value: object, advice: str) -> UnsupportedError:
     """The error for a setting that a `Spec` cannot express."""
-    return UnsupportedError(
-        "unsupported-setting", f"config.json sets {setting} to {quote(value)}, which no target can compute. {advice}"
-    )
+    problem = f"config.json sets {setting} to {quote(value)}, which no Neuron or DeepSpeed target can compute."
+    return UnsupportedError("unsupported-setting", f"{problem} {advice}")
 
 
 def contradiction(problem: str) -> InputError:

@@ -1,6 +1,5 @@
 """Read config.json into transformers' own config class, within stated limits."""
 
-import copy
 import json
 import re
 from collections.abc import Collection
@@ -108,11 +107,12 @@ def check_model_kind(raw: dict[str, Any], path: Path, supported: Collection[str]
             "remote-code", f"{path} asks for the model's own code (auto_map), which llmconv never runs. {way_out}"
         )
 
-    if kind in unserved.REASONS and kind not in supported:
+    # A target that takes some of these families has reasons of its own for refusing the others.
+    if kind in unserved.REASONS and unserved.REASONS.keys().isdisjoint(supported):
         raise UnsupportedError(
             "unsupported-model-type",
-            f"{path} has the model_type {quote(kind)}, which no target can compute: it has {unserved.REASONS[kind]}. "
-            "Serve it from this folder with transformers or vLLM.",
+            f"{path} has the model_type {quote(kind)}, which no Neuron or DeepSpeed target can compute: it has "
+            f"{unserved.REASONS[kind]}. Serve it with transformers or vLLM.",
         )
     if evidence := _causal_obstacle(raw, kind, supported):
         raise InputError(
@@ -168,7 +168,7 @@ def parse_config(raw: dict[str, Any], path: Path) -> "PreTrainedConfig":
             settings.pop(name, None)
     settings["model_type"] = kind
     try:
-        config = config_class.from_dict(copy.deepcopy(settings))
+        config = config_class.from_dict(config_class._decode_special_floats(settings))  # which also copies it
     except Exception as error:  # a bad value can raise anything in there
         raise _bad(path, f"transformers refuses it: {cause_of(error)}") from error
 

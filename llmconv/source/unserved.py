@@ -1,4 +1,4 @@
-"""Well-known families that no target computes, each with what it has that the runtimes lack."""
+"""Well-known families that have no policy, each with what it has that the Neuron and DeepSpeed runtimes lack."""
 
 _GEMMA_3 = "norms after attention and after the MLP, and rotary positions that differ between layers"
 _SHARED_EXPERT = "a shared expert beside the routed ones"

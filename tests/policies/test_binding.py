@@ -19,7 +19,7 @@ WTE = "transformer.wte.weight"
     [
         (lambda t: t.pop(FC), {}, "missing-tensor", FC),
         (lambda t: t.pop("transformer.h.0.attn.c_attn.bias"), {}, "missing-tensor", "c_attn.bias"),
-        (lambda t: t.update({"v_head.weight": torch.zeros(1, 64)}), {}, "unknown-tensor", "v_head.weight"),
+        (lambda t: t.update({"extra.weight": torch.zeros(1, 64)}), {}, "unknown-tensor", "extra.weight"),
         (lambda t: None, {"n_layer": 1}, "unknown-tensor", "transformer.h.1"),
         (lambda t: None, {"n_inner": 128}, "wrong-shape", r"\[64, 256\].*\[64, 128\]"),
         (lambda t: t.update({"wte.weight": t[WTE].clone()}), {}, "duplicate-tensor", "two names"),

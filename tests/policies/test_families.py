@@ -123,8 +123,9 @@ def test_every_family_has_a_tiny_model():
 @pytest.mark.parametrize("degree", [1, 2, 8])
 @pytest.mark.parametrize(("target", "family"), tiny.PAIRS)
 def test_conversion_passes_and_matches_transformers(target, family, degree, dtype, tiny_source, convert):
-    source = tiny_source(family)
-    extra = {"batch_size": 2} if target == "neuron" else {}
+    # NxD Inference pads the vocabulary, and among so few tokens the padding would take a share worth a warning.
+    source = tiny_source(family, vocab_size=72) if target == "nxd" else tiny_source(family)
+    extra = {"batch_size": 2} if target != "deepspeed" else {}
     report = convert(source, target, degree, dtype, length=tiny.length(target, family), **extra)
     assert report.verdict == "pass" or (dtype == "bf16" and codes(report, "warning") == {"precision-low"}), messages(
         report

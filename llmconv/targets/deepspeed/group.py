@@ -26,7 +26,7 @@ class Group:
 
     def __post_init__(self) -> None:
         # Made now, since a rank that has to raise this flag may have no memory left.
-        self._any_failed = torch.zeros(1, dtype=torch.int32, device=self.device)
+        self._any_failed = torch.zeros(1, dtype=torch.int32, device="cpu" if self.backend == "gloo" else self.device)
 
     @property
     def backend(self) -> str:

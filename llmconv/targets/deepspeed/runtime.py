@@ -11,6 +11,7 @@ from llmconv.options import Level, Options
 from llmconv.policies.spec import Spec
 from llmconv.serving.greedy import greedy
 from llmconv.targets.deepspeed import bounds, installation
+from llmconv.targets.deepspeed.decoding import GraphEngine
 from llmconv.targets.deepspeed.engine import KernelEngine
 from llmconv.targets.deepspeed.files import DeepSpeedFiles
 from llmconv.targets.deepspeed.group import join
@@ -49,23 +50,24 @@ class DeepSpeedDevice(RealRuntime):
 
     def load(self, folder: Path, options: Options) -> KernelEngine:
         installation.require("To run the artifact without the kernels, use backend='emulator'.")
-        return KernelEngine(DeepSpeedFiles(folder, options), options, join(options.degree))
+        return GraphEngine(DeepSpeedFiles(folder, options), options, join(options.degree))
 
 
 def _generate_on_rank(rendezvous: str, folder: Path, options: Options, ids: list[int], count: int) -> list[int]:
-    engine = KernelEngine(DeepSpeedFiles(folder, options), options, join(options.degree, rendezvous))
+    engine = GraphEngine(DeepSpeedFiles(folder, options), options, join(options.degree, rendezvous))
     return greedy(engine, folder, options, ids, count)
 
 
 def observe_on_rank(rendezvous: str, folder: Path, options: Options, runs: list[Run]) -> Observed:
     """Plays every run twice. This is each rank's job in a device check."""
     group = join(options.degree, rendezvous)
-    engine = KernelEngine(DeepSpeedFiles(folder, options), options, group)
+    engine = GraphEngine(DeepSpeedFiles(folder, options), options, group)
     logits = [teacher_forced(engine, run) for run in runs * 2]
     details = {
         "gpu": torch.cuda.get_device_name(group.device),
         "gpus": str(min(options.degree, torch.cuda.device_count())),
         "process_group": group.backend,
+        "decoding": "CUDA graphs" if engine.uses_graphs else "eager",
         "deepspeed": str(installation.version()),
         "torch": str(torch.__version__),
         "cuda": str(torch.version.cuda),

@@ -108,8 +108,8 @@ def test_the_device_check_passes(tmp_path, case, record_property):
 
 @pytest.mark.parametrize("name", [n for n, c in releases.CONFIGS.items() if c["model_type"] not in tiny.WITH_EXPERTS])
 def test_a_shrunken_release_passes(tmp_path, name, record_property):
-    source, mp = releases.save(tmp_path / "source", name), 1 if name == "falcon-7b" else 2
-    report = llmconv.to_deepspeed(source, tmp_path / "artifact", mp=mp, dtype="f16", max_tokens=1024, check="device")
+    source = releases.save(tmp_path / "source", name)
+    report = llmconv.to_deepspeed(source, tmp_path / "artifact", dtype="f16", max_tokens=1024, check="device")
     assert_passed(report, record_property)
 
 

@@ -1,0 +1,53 @@
+"""Which planted faults change which family's tiny artifact. One that stopped applying would prove nothing."""
+
+from tests import faults, tiny
+
+PAIRS = [(target, family) for target, family in tiny.PAIRS if target in ("neuron", "deepspeed")]  # that Editor opens
+
+_ALL = set(tiny.FAMILIES)
+_LEARNED = {"gpt2", "gpt_neo", "opt", "gpt_bigcode"}
+_ROTARY = _ALL - _LEARNED - {"bloom", "mpt"}
+_LAYER_NORM = _LEARNED | {"bloom", "mpt", "gptj", "codegen", "gpt_neox", "phi", "falcon", "starcoder2"}
+_QKV_BIAS = {"gpt2", "gpt_neox", "opt", "bloom", "qwen2", "gpt_bigcode", "starcoder2", "phi"}
+_OUTPUT_BIAS = _QKV_BIAS - {"qwen2"} | {"gpt_neo"}
+_ONE_KV_HEAD = {"gemma", "falcon", "gpt_bigcode"}
+_WINDOWED = {"gpt_neo", "mistral", "ministral", "phi3", "starcoder2"}
+_TIED_ON_NEURON = {"gpt2", "gpt_neo", "opt", "bloom", "gpt_bigcode", "falcon"}
+
+# The families that a fault applies to, where that is not all of them: on both targets, or on each.
+_ONLY = {
+    "q bias dropped": _QKV_BIAS,
+    "v bias dropped": _QKV_BIAS,
+    "output bias dropped": _OUTPUT_BIAS,
+    "k bias dropped under rotary": _QKV_BIAS & _ROTARY,
+    "row parallel bias scaled by the degree": _OUTPUT_BIAS | {"gptj", "codegen"},
+    "heads swapped": _ALL - _ONE_KV_HEAD,
+    "square matrix transposed": _ALL - {"qwen3", "gemma"},
+    "qkv cut as one block": {
+        "neuron": _LAYER_NORM,
+        "deepspeed": _LAYER_NORM - _ONE_KV_HEAD - {"starcoder2"},
+    },
+    "rotary base wrong": {"neuron": _ROTARY, "deepspeed": _ROTARY - {"gptj", "codegen"}},
+    "rotary width wrong": {"neuron": _ROTARY, "deepspeed": {"gptj", "codegen", "gpt_neox"}},
+    "rotary pairing wrong": _ROTARY,
+    "local layer made global": {"neuron": {"mistral", "phi3"}, "deepspeed": _WINDOWED},
+    "window off by one": {"neuron": {"mistral", "phi3"}, "deepspeed": _WINDOWED},
+    "norm from another layer": _ALL - {"olmo"},
+    "norm wrong on one rank": {"neuron": set(), "deepspeed": _ALL - {"olmo"}},
+    "epsilon wrong": {"neuron": _ALL - _LAYER_NORM, "deepspeed": _ALL - {"opt", "olmo", "starcoder2"}},
+    "activation wrong": {
+        "neuron": {"opt"},
+        "deepspeed": {"gpt2", "gpt_neo", "gpt_neox", "opt", "gpt_bigcode", "starcoder2"},
+    },
+    "head missing": {"neuron": _ALL - _TIED_ON_NEURON, "deepspeed": _ALL},
+    "stale safetensors beside the split": {"neuron": _ALL, "deepspeed": set()},
+    "one position row changed": _LEARNED,
+    "one dead mlp unit": _ALL - set(tiny.WITH_EXPERTS),
+    "last expert changed": set(tiny.WITH_EXPERTS),
+}
+
+
+def applicable(target, family):
+    """The names of the faults that must change this artifact. No other may."""
+    only = {name: rule[target] if isinstance(rule, dict) else rule for name, rule in _ONLY.items()}
+    return {fault.name for fault in faults.CATALOGUE if family in only.get(fault.name, _ALL)}
