@@ -1,5 +1,6 @@
 """How often the verdict is wrong, beside two common ways of checking a conversion.
 
+python -m benchmarks.verdict mutations         mistakes in policies and rewrites, which validation replays
 python -m benchmarks.verdict honest            drawn tiny conversions: any alarm is false
 python -m benchmarks.verdict faults            the catalogue of planted faults on a tiny model of every family
 python -m benchmarks.verdict faults --real     the same on real models
@@ -17,10 +18,10 @@ import torch
 import transformers
 
 import llmconv
-from benchmarks import file_faults
+from benchmarks import file_faults, mutations
 from llmconv.policies.binding import open_source
 from llmconv.validate.probes import Texts
-from tests import faults, tiny
+from tests import applicable_faults, faults, tiny
 from tests.converting import attempt, engine_for
 from tests.drawing import draw
 from tests.editing import Editor
@@ -54,7 +55,8 @@ class Baselines:
     def alarms(self, folder, options):
         """An artifact that does not load sets off all of them."""
         try:
-            logits = engine_for(folder, options).step(self.ids, torch.ones_like(self.ids))[:, self.prompt - 1 : -1]
+            logits = engine_for(folder, options).step(self.ids, torch.ones_like(self.ids))
+            logits = logits[:, self.prompt - 1 : -1, : self.logits.shape[-1]]  # less any padding of the vocabulary
         except llmconv.ArtifactError:
             logits = torch.full_like(self.logits, float("nan"))
         same_text = logits.isfinite().all() and torch.equal(logits.argmax(-1), self.ids[:, self.prompt :])
@@ -62,9 +64,9 @@ class Baselines:
         return {"greedy": not same_text} | close
 
 
-def honest(scratch, count):
+def honest(scratch, count, first_seed):
     totals, logic, half = Counter(), 0.0, 0.0
-    for seed in itertools.count():
+    for seed in itertools.count(first_seed):
         if totals["conversions"] == count:
             break
         model, options = draw(seed)
@@ -116,7 +118,7 @@ def planted(scratch, cases):
 
 
 def tiny_cases(scratch):
-    for target, family in tiny.PAIRS:
+    for target, family in applicable_faults.PAIRS:
         yield (
             tiny.save(scratch / family, family, num_hidden_layers=3),
             target,
@@ -128,16 +130,20 @@ def tiny_cases(scratch):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("part", choices=["honest", "faults", "files"])
-    parser.add_argument("--count", type=int, default=300, help="honest conversions")
+    parser.add_argument("part", choices=["mutations", "honest", "faults", "files"])
+    parser.add_argument("--count", type=int, help="mutations (default: all), or honest conversions (300)")
+    parser.add_argument("--seed", type=int, default=0, help="of the first honest conversion, to share out a long run")
     parser.add_argument("--real", nargs="*", metavar="NAME", help="real models, or those so named")
     arguments = parser.parse_args()
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
+        if arguments.part == "mutations":
+            mutations.mutated(scratch, arguments.count)
+            return
         if arguments.part == "honest":
-            honest(scratch, arguments.count)
+            honest(scratch, arguments.count or 300, arguments.seed)
             return
         real = [case for case in REAL if any(name in case[0] for name in arguments.real or [""])]
         if arguments.part == "faults":

@@ -14,13 +14,15 @@ FAMILIES = (
 WITH_EXPERTS = ("mixtral", "qwen3_moe", "granitemoe")
 NEURON_FAMILIES = tuple(f for f in FAMILIES if f not in ("qwen2", "qwen3", "gemma", "qwen3_moe", "starcoder2", "mpt"))
 DEEPSPEED_FAMILIES = tuple(family for family in FAMILIES if family not in WITH_EXPERTS)
-PAIRS = [("neuron", family) for family in NEURON_FAMILIES] + [("deepspeed", family) for family in DEEPSPEED_FAMILIES]
+NXD_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "phi3", "granite", "gemma", "olmo", "ministral", *WITH_EXPERTS)
+SERVED = {"neuron": NEURON_FAMILIES, "deepspeed": DEEPSPEED_FAMILIES, "nxd": NXD_FAMILIES}
+PAIRS = [(target, family) for target, families in SERVED.items() for family in families]
 WINDOW = 40
 
 
 def length(target, family, wanted=64):
     """A length that the target takes. On Neuron, a model with a window on only some layers stays inside it."""
-    return WINDOW if target == "neuron" and family in ("gpt_neo", "ministral") else wanted
+    return WINDOW if target != "deepspeed" and family in ("gpt_neo", "ministral") else wanted
 
 
 def config(family, **overrides):

@@ -6,6 +6,7 @@ from safetensors.torch import load_file, save_file
 
 import llmconv
 from tests import faults, tiny
+from tests.applicable_faults import PAIRS, applicable
 from tests.converting import attempt, codes, messages
 from tests.editing import Editor
 
@@ -35,20 +36,23 @@ def planted(artifact, copy, plant, layer=LAYER, mend_digests=True):
     return llmconv.check(editor.folder, check="emulator")
 
 
-@pytest.mark.parametrize(("target", "family"), tiny.PAIRS)
+@pytest.mark.parametrize(("target", "family"), PAIRS)
 def test_the_catalogue(target, family, artifact, tmp_path):
-    missed, count = [], 0
+    """Every fault is planted. Each artifact validates another third of them, and the benchmark validates all."""
+    missed, applied, turn = [], set(), PAIRS.index((target, family))
     for number, fault in enumerate(faults.CATALOGUE):
         editor = Editor(artifact(target, family), tmp_path / str(number))
         fault.plant(editor, LAYER)
-        if editor.save():
-            count += 1
+        if not editor.save():
+            continue
+        applied.add(fault.name)
+        if (number + turn) % 3 == 0:
             report = llmconv.check(editor.folder, check="emulator")
             seen = faults.seen_by_probes(report) or not fault.reached
             if not (report.verdict == "fail" and seen and faults.placed(fault, report, editor, LAYER)):
                 missed.append((fault.name, report.verdict, report.first_fault, messages(report)))
     assert not missed
-    assert count >= 15
+    assert applied == applicable(target, family)
 
 
 @pytest.mark.parametrize("target", ["neuron", "deepspeed"])
