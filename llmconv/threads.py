@@ -2,23 +2,35 @@
 
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
 
+STUCK_SECONDS = 10.0  # a thread that waits on a dead connection must not make the process unstoppable
+
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Holds back Ctrl-C and SIGTERM until the block ends. Only the main thread ever sees them."""
+    """Holds back Ctrl-C and SIGTERM until the block ends, unless it seems stuck. Only the main thread sees them."""
     arrived: list[int] = []
+    deadline = time.monotonic() + STUCK_SECONDS
+
+    def hold(number: int, frame: FrameType | None) -> None:
+        if time.monotonic() < deadline:
+            arrived.append(number)
+        else:
+            handlers[number](number, frame)
+
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    handlers = {number: handler for number in numbers if callable(handler := signal.getsignal(number))}
+    handlers: dict[int, Any] = {number: handler for number in numbers if callable(handler := signal.getsignal(number))}
     try:
         for number in handlers:
-            signal.signal(number, lambda received, frame: arrived.append(received))
+            signal.signal(number, hold)
         yield
     finally:
         for number, handler in handlers.items():
@@ -49,5 +61,6 @@ class Pool(ThreadPoolExecutor):
 
     def __exit__(self, *exception: object) -> None:
         with uninterrupted():
+            self.shutdown(wait=False, cancel_futures=True)
             self._leaving = True
-            self.shutdown(cancel_futures=True)
+            self.shutdown()

@@ -83,11 +83,6 @@ class Staging:
                 "Free some space, or choose a folder on another disk.",
             )
 
-    def clear(self) -> None:
-        """Empties the staging folder."""
-        shutil.rmtree(self.folder)
-        self.folder.mkdir()
-
     def carry_over(self, names: Iterable[str]) -> None:
         """Gives `folder` those of these entries that the output has, as hard links where that is possible."""
         for name in names:

@@ -284,8 +284,6 @@ def test_too_little_space(tmp_path):
 def test_a_failed_run_leaves_its_report_until_one_succeeds(tmp_path):
     with Staging(tmp_path / "out", None, force=False) as staging:
         samples.artifact(staging.folder)
-        staging.clear()
-        assert os.listdir(staging.folder) == []
         page = staging.leave_report(samples.report(verdict="fail"))
     assert list(tmp_path.iterdir()) == [page] == [tmp_path / "out.llmconv-report.html"]
     convert(tmp_path / "out")

@@ -1,0 +1,70 @@
+"""Hashes files on a thread of their own. It imports no torch, so that it can work while torch is being imported."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from pathlib import Path
+
+from llmconv.errors import LlmconvError
+from llmconv.source.files import Stamp, reading, reading_unchanged
+from llmconv.threads import Pool
+
+_CHUNK_BYTES = 16 * 2**20  # each read and each update may wait 5 ms for the GIL
+_LIKELY_WEIGHTS = ("model.safetensors", "model-*-of-*.safetensors", "pytorch_model.bin", "pytorch_model-*-of-*.bin")
+
+_running: ContextVar["Hasher | None"] = ContextVar("hasher", default=None)
+
+
+class Hasher:
+    """Takes files in turn. One thread outruns the writer, which then finds each file in the page cache."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._tasks: dict[tuple[Path, Stamp], Future[str]] = {}
+
+    def sha256(self, path: Path) -> "Future[str]":
+        """The digest of the file as it is now. A file that has not changed is hashed once."""
+        with reading(path) as file:
+            key = path, Stamp.of(file)
+        if key not in self._tasks:
+            self._tasks[key] = self._pool.submit(self._hash, *key)
+        return self._tasks[key]
+
+    def _hash(self, path: Path, stamp: Stamp) -> str:
+        digest, buffer = hashlib.sha256(), memoryview(bytearray(min(stamp.size, _CHUNK_BYTES)))
+        with reading_unchanged(path, stamp) as file:
+            while size := file.readinto(buffer):  # type: ignore[attr-defined]
+                self._pool.stop_if_cancelled()
+                digest.update(buffer[:size])
+        return digest.hexdigest()
+
+
+@contextmanager
+def hasher() -> Iterator[Hasher]:
+    """The hasher of an enclosing block, or else a new one that stops when this block is left."""
+    if running := _running.get():
+        yield running
+        return
+    with Pool(1) as pool:
+        token = _running.set(new := Hasher(pool))
+        try:
+            yield new
+        finally:
+            _running.reset(token)
+
+
+@contextmanager
+def hashing_ahead(model: str) -> Iterator[None]:
+    """Starts on what are most likely a folder's weights. The imports take seconds, with the disk and a core idle.
+
+    A wrong guess only wastes that time, and any fault is left for the reader of the checkpoint to explain.
+    """
+    with hasher() as ahead:
+        with suppress(LlmconvError, OSError, ValueError):
+            folder = Path(os.path.realpath(model))
+            for path in next(filter(None, (sorted(folder.glob(pattern)) for pattern in _LIKELY_WEIGHTS)), []):
+                ahead.sha256(path)
+        yield

@@ -1,0 +1,38 @@
+import hashlib
+import os
+import subprocess
+import sys
+
+import pytest
+
+from llmconv.source import digests
+from llmconv.source.provenance import hashing
+from tests.source.forms import opened
+
+
+@pytest.mark.parametrize("replaced", [False, True])
+def test_a_digest_taken_ahead_is_used_only_if_the_file_is_the_same(folder, monkeypatch, replaced):
+    weights, read, open_file = folder / "model.safetensors", [], digests.reading_unchanged
+    monkeypatch.setattr(digests, "_CHUNK_BYTES", 1000)
+    monkeypatch.setattr(digests, "reading_unchanged", lambda path, stamp: read.append(path) or open_file(path, stamp))
+    with digests.hashing_ahead(str(folder)), digests.hasher() as hasher:
+        hasher.sha256(folder / "config.json").result()  # files are taken in turn
+        assert read[0] == weights
+        if replaced:
+            (folder / "new").write_bytes(weights.read_bytes()[:-4] + bytes(4))
+            (folder / "new").replace(weights)
+        with hashing(opened(folder)) as identity:
+            assert identity().sha256[weights.name] == hashlib.sha256(weights.read_bytes()).hexdigest()
+    assert read.count(weights) == 1 + replaced
+
+
+def test_hashing_ahead_imports_no_torch_and_leaves_faults_to_others(tmp_path):
+    os.mkfifo(tmp_path / "model.safetensors")
+    script = """
+import sys
+from llmconv.source.digests import hashing_ahead
+for model in sys.argv[1:]:
+    with hashing_ahead(model):
+        print("torch" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script, tmp_path, "org/name"]) == b"False\nFalse\n"
