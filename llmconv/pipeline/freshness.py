@@ -15,6 +15,7 @@ from llmconv.report import SourceIdentity
 from llmconv.source.provenance import hashing
 from llmconv.targets.base import AnySource
 from llmconv.targets.planning import open_files
+from llmconv.text.earlier import allowing_a_copy
 from llmconv.validate.artifact import ArtifactUnderTest
 from llmconv.validate.options import CheckOptions
 from llmconv.validate.structure import check_tensors
@@ -100,7 +101,8 @@ def _changed_files(old: dict[str, str], new: dict[str, str]) -> str | None:
 
 def _other_plan(tested: ArtifactUnderTest, manifest: Manifest) -> str | None:
     """Compares every file and tensor with what would be written now."""
-    sides = side_files(tested.plan, tested.source.checkpoint)
+    checkpoint = tested.source.checkpoint
+    sides = allowing_a_copy(side_files(tested.plan, checkpoint), checkpoint, tested.folder, tested.plan.text)
     expected = {*sides, *(file.path for file in tested.plan.weights), README, REPORT}
     for name in sorted(expected ^ {name for name in manifest.files if not name.startswith(f"{COMPILED}/")}):
         return f"it lacks {name!r}" if name in expected else f"its {name!r} would no longer be written"

@@ -7,18 +7,20 @@ from llmconv.release.seal import record
 from llmconv.report import Finding, Report
 from llmconv.verdict import STRICT, strength
 
+RECORDED = Finding(code="recorded", severity="info", message="This result is now recorded in the artifact.")
+SIGNATURE_REMOVED = Finding(
+    code="signature-removed",
+    severity="info",
+    message="The signature covered the old result, and was removed. Sign again with `llmconv publish --sign KEY`.",
+)
 
-def record_if_due(folder: Path, report: Report, manifest: Manifest) -> Finding:
-    """Records the report unless `_obstacle` objects, and returns the note that says which."""
+
+def record_if_due(folder: Path, report: Report, manifest: Manifest) -> list[Finding]:
+    """Records the report unless `_obstacle` objects, and returns the notes that say what was done."""
     if reason := _obstacle(report, manifest):
-        return Finding(code="not-recorded", severity="info", message=f"The artifact was left as it is: {reason}.")
-    if record(folder, report.model_copy(update={"source": manifest.source}), checked=manifest):
-        message = (
-            "This result is now recorded in the artifact. Its signature covered the old one, and was removed. "
-            "Sign it again with `llmconv publish --sign KEY`."
-        )
-        return Finding(code="signature-removed", severity="info", message=message)
-    return Finding(code="recorded", severity="info", message="This result is now recorded in the artifact.")
+        return [Finding(code="not-recorded", severity="info", message=f"The artifact was left as it is: {reason}.")]
+    was_signed = record(folder, report.model_copy(update={"source": manifest.source}), checked=manifest)
+    return [RECORDED, SIGNATURE_REMOVED] if was_signed else [RECORDED]
 
 
 def _obstacle(report: Report, manifest: Manifest) -> str | None:

@@ -90,7 +90,9 @@ def _unfit(source: StoredArtifact, gates: Gates) -> Iterator[Finding]:
     if manifest.verdict == "unchecked":
         yield refusal("unchecked", f"{where} was never compared with its source. {how_to_validate(manifest, needed)}")
     if gates.require is None:
-        yield from weak_evidence(source, needed, "its compiled graphs need" if needed == "device" else "is needed")
+        yield from weak_evidence(
+            source, needed, "its compiled graphs need" if needed == "device" else "publishing needs"
+        )
 
 
 def _require_unchanged(source: StoredArtifact, findings: list[Finding]) -> None:
@@ -113,6 +115,10 @@ def _upload(source: StoredArtifact, label: str | None, signer: PrivateKey | None
     return Upload(source.store, manifest, content, signer.sign(manifest, content) if signer else signature)
 
 
+def _overlap(first: Path, second: Path) -> bool:
+    return first.is_relative_to(second) or second.is_relative_to(first)
+
+
 @dataclass(frozen=True)
 class _Release:
     """An admitted artifact on its way. Each `to_` method returns what the destination held, if that was up to date."""
@@ -124,7 +130,7 @@ class _Release:
 
     def to_folder(self, destination: Path, keys: list[Path]) -> StoredArtifact | None:
         upload, origin = self.upload, self.source.store.folder
-        if origin and os.path.commonpath(both := (origin.resolve(), destination.resolve())) in map(str, both):
+        if origin and _overlap(origin.resolve(), destination.resolve()):
             raise InputError("bad-location", f"{destination} overlaps the artifact {origin}. Name another folder.")
         with Staging(destination, origin, self.force, keys) as staging:
             if staging.existing:

@@ -150,13 +150,13 @@ def test_a_strict_failure_is_recorded_as_one(warning_source, tmp_path):
     assert "not-recorded" in codes(llmconv.check(out, check="emulator", record=True))
     # As with the warning underneath, stronger evidence clears it.
     stronger = llmconv.verify(out).model_copy(update={"verdict": "pass", "findings": [], "evidence": ["device"]})
-    assert record_if_due(out, stronger, read_manifest(out)).code == "recorded"
+    assert record_if_due(out, stronger, read_manifest(out))[0].code == "recorded"
 
 
 def test_recording_removes_the_signature_and_says_so(source, keys, tmp_path):
     llmconv.publish(convert(source).artifact, tmp_path / "signed", label="v1", sign=keys.private)
     samples.edit_manifest(tmp_path / "signed", verdict_time="2020-01-01T00:00:00Z")
-    assert "signature-removed" in codes(llmconv.check(tmp_path / "signed", check="emulator", record=True))
+    assert {"recorded", "signature-removed"} <= codes(llmconv.check(tmp_path / "signed", check="emulator", record=True))
     report = llmconv.verify(tmp_path / "signed")
     assert (report.verdict, report.label, report.signature) == ("pass", "v1", None)
     assert report.verdict_time > "2021" and report.source.sha256
