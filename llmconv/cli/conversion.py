@@ -1,5 +1,6 @@
 """The commands that convert a model or validate an artifact."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import click
@@ -46,9 +47,12 @@ def converter(target: str) -> click.Command:
     @converting
     @reporting
     def command(**keywords: Any) -> Report:
-        from llmconv.pipeline.conversion import convert
+        from llmconv.source.digests import hashing_ahead
 
-        return convert(target, **keywords)
+        with nullcontext() if keywords["dry_run"] else hashing_ahead(keywords["model"]):
+            from llmconv.pipeline.conversion import convert
+
+            return convert(target, **keywords)
 
     return command
 

@@ -115,12 +115,13 @@ def to_hf(
     prompts: GivenPrompts | None = None,
     thorough: bool = False,
     max_kl: float | None = None,
+    repair: bool = True,
     strict: bool = False,
     dry_run: bool = False,
     force: bool = False,
 ) -> Report:
     """Write a folder or a Hub id as a clean safetensors folder, for any family. Fails as `to_neuron` does."""
-    return convert("hf", repair=False, **locals())
+    return convert("hf", **locals())
 
 
 def check(

@@ -66,7 +66,7 @@ def recheck(
         return report.model_copy(update={"artifact": str(folder.resolve()), "source": opened.checkpoint.identity})
     report = judged(_checked(tested, check_options, findings), strict=strict)
     if manifest and record:
-        report.findings.append(record_if_due(folder, report, manifest))
+        report.findings += record_if_due(folder, report, manifest)
     report.artifact, report.load_lines = str(folder.resolve()), tested.plan.load_lines(str(folder))
     return report
 
