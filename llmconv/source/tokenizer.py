@@ -3,10 +3,10 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
@@ -70,10 +70,13 @@ class TokenizerFiles:
         from transformers import AutoTokenizer
 
         _check_settings(self.settings, self.folder / SETTINGS)
+        # Where mistral-common happens to be installed, transformers would pick it, and it has no templates to carry.
+        options: dict[str, Any] = {"mistral_format": False} if "tekken.json" in self.paths else {}
+        load = partial(self._load, AutoTokenizer, **options)
         try:
-            return self._load(AutoTokenizer)
+            return load()
         except InputError as error:
-            if (name := self._setting_at_fault(AutoTokenizer)) is None:
+            if (name := self._setting_at_fault(load)) is None:
                 raise
             raise InputError(error.code, f"{error} It loads without the entry {quote(name)} of {SETTINGS}.") from error
 
@@ -135,12 +138,12 @@ class TokenizerFiles:
                 tokenizer.decode(tokenizer("")["input_ids"])
         return tokenizer
 
-    def _setting_at_fault(self, loader: Any) -> str | None:
+    def _setting_at_fault(self, load: Callable[[dict[str, Any]], object]) -> str | None:
         """The entry of tokenizer_config.json without which the tokenizer loads. transformers' errors seldom name it."""
         # Another class may well load a damaged vocabulary, so the class is suspected last.
         for name in sorted(self.settings, key=lambda name: name == "tokenizer_class")[:MOST_SUSPECTS]:
             with suppress(InputError):
-                self._load(loader, {key: value for key, value in self.settings.items() if key != name})
+                load({key: value for key, value in self.settings.items() if key != name})
                 return name
         return None
 
@@ -236,6 +239,8 @@ def _check_settings(settings: dict[str, Any], path: Path) -> None:
         (("clean_up_tokenization_spaces", "split_special_tokens"), "true or false", lambda value: value in (0, 1)),
         # A path here would be read wherever it leads, and its content published.
         (("vocab", "merges", "gguf_file"), "absent", lambda value: not isinstance(value, str)),
+        (("init_inputs",), "empty", lambda value: not value),
+        (("fast_tokenizer_files",), "names in its folder", lambda value: texts(value) and "/" not in "".join(value)),
     ]
     for names, expected, holds in rules:
         for name in names:

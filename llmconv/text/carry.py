@@ -18,7 +18,7 @@ from llmconv.source.tokenizer import SERIALIZED, SETTINGS, TIDIES_BPE, Tokenizer
 from llmconv.text.reader import TRANSFORMERS_5, TextReader, Version
 from llmconv.text.versions import OLDEST_PORTABLE, requirements
 
-LITERAL_CLASS = "PreTrainedTokenizerFast"  # transformers 5 keeps the name, as an alias of TokenizersBackend
+_LITERAL_CLASS = "PreTrainedTokenizerFast"  # transformers 5 keeps the name, as an alias of TokenizersBackend
 _KEPT_ATTRIBUTES = (
     *("model_max_length", "padding_side", "truncation_side", "model_input_names"),
     *("split_special_tokens", "clean_up_tokenization_spaces"),
@@ -100,4 +100,4 @@ def _settings(tokenizer: Any, given: dict[str, Any], serialized: dict[str, Any] 
         return settings | {"tokenizer_class": type(tokenizer).__name__}
     # Late releases of transformers 4 overwrite the pre-tokenizer's value with this one.
     prefix_space = (serialized["pre_tokenizer"] or {}).get("add_prefix_space", False)
-    return settings | {"tokenizer_class": LITERAL_CLASS, "add_prefix_space": prefix_space}
+    return settings | {"tokenizer_class": _LITERAL_CLASS, "add_prefix_space": prefix_space}

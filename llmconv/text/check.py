@@ -22,7 +22,6 @@ from llmconv.source.files import quote
 from llmconv.source.generation import GENERATION_CONFIG, id_list, read_generation
 from llmconv.source.tokenizer import SERIALIZED, SETTINGS, TokenizerFiles, artifact_tokenizer
 from llmconv.text import samples
-from llmconv.text.carry import LITERAL_CLASS
 from llmconv.text.chat import TIMEOUT, WORKER, Conversation, Rendered, as_rendered, render
 from llmconv.text.differences import (
     Difference,
@@ -36,6 +35,12 @@ from llmconv.text.differences import (
 )
 from llmconv.text.reader import TRANSFORMERS_5, TextReader, spelt
 from llmconv.text.versions import requirements
+
+# The owner of a folder that another tool wrote may well have set a pad token, or pass stop tokens by hand.
+OWNERS_CHOICE = (
+    *("special-tokens-differ", "tokenizer-settings-differ"),
+    *("stop-tokens-differ", "generation-settings-differ", "generation-config-unreadable"),
+)
 
 
 @dataclass
@@ -101,14 +106,14 @@ class TextCheck:
         return chat_differences(found, self._chats, [*samples.CONVERSATIONS, *self.conversations])
 
     def _report(self, differences: Iterable[Difference], severity: Severity = "error", where: str = "") -> bool:
-        """Records the differences, and says whether there were any."""
+        """Records the differences, and says whether any was an error."""
         advice = "Convert the source with llmconv." if self.foreign else "Convert the model again."
-        found = [
-            Finding(code=code, severity=severity, message=f"{where}{message} {advice}", check="text")
-            for code, message in differences
-        ]
-        self.findings += found
-        return bool(found)
+        errors = False
+        for code, message in differences:
+            level: Severity = "warning" if self.foreign and code in OWNERS_CHOICE else severity
+            self.findings.append(Finding(code=code, severity=level, message=f"{where}{message} {advice}", check="text"))
+            errors |= level == "error"
+        return errors
 
     def _warn_of_unusable_template(self) -> None:
         renderings = self._chats.renderings
@@ -123,18 +128,16 @@ class TextCheck:
         path, wanted = self.folder / "config.json", self.source.generation
         raw, file = read_json(path), self.folder / GENERATION_CONFIG
         found = read_generation(self.folder, file if file.exists() else None, raw, parse_config(raw, path))
-        # The owner of a foreign folder may well pass these to the runtime by hand.
-        severity: Severity = "warning" if self.foreign else "error"
         if found.findings:
-            self._report([Difference("generation-config-unreadable", f"{file} is not a JSON object.")], severity)
+            self._report([Difference("generation-config-unreadable", f"{file} is not a JSON object.")])
         elif file.exists() or not self.foreign:
             stops = found.stop_tokens != wanted.stop_tokens
             code = "stop-tokens-differ" if stops else "generation-settings-differ"
-            self._report(entry_differences(code, found.settings, wanted.settings), severity)
+            self._report(entry_differences(code, found.settings, wanted.settings))
         read, meant = (id_list(ids["eos_token_id"]) for ids in (found.config_ids, wanted.token_ids))
         if self.reader.stops_by_config and read != meant:
             message = f"The runtime stops at config.json's eos_token_id, which is {read}. The source stops at {meant}."
-            self._report([Difference("stop-tokens-differ", message)], severity)
+            self._report([Difference("stop-tokens-differ", message)])
 
     def _compare_tokenizers(self) -> bool:
         """Under llmconv's own transformers. Says whether there were two tokenizers to compare."""
@@ -176,8 +179,10 @@ class TextCheck:
 
     def _compare_literal_readings(self, files: TokenizerFiles) -> None:
         """Where its class has overruled the artifact's tokenizer.json, other readers will still obey that file."""
+        from transformers import PreTrainedTokenizerFast
+
         file = files.paths.get(SERIALIZED)
-        if file is None or files.settings.get("tokenizer_class") == LITERAL_CLASS:
+        if file is None or type(files.tokenizer) is PreTrainedTokenizerFast:
             return
         if same_bytes(self._files.paths.get(SERIALIZED), file):
             return

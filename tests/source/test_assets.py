@@ -118,6 +118,8 @@ def test_a_tokenizers_code_is_never_run(folder):
         {"tokenizer_class": ["GPT2Tokenizer"]},
         {"tokenizer_class": "AutoConfig"},
         {"vocab": "../private.json"},
+        {"init_inputs": ["../private.json"]},
+        {"fast_tokenizer_files": ["../tokenizer.4.0.json"]},
         {"padding_side": 3},
         {"bos_token": ["a"]},
         {"added_tokens_decoder": []},

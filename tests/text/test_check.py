@@ -206,6 +206,14 @@ def test_a_folder_from_another_tool_need_not_hold_the_text_side(artifact, tmp_pa
     assert "stop-tokens-differ" in codes(llmconv.check(folder, source, check="emulator", amp="f16"), "warning")
 
 
+def test_its_owner_may_have_set_a_pad_token(artifact, tmp_path):
+    folder = shutil.copytree(artifact(), tmp_path / "foreign")
+    (folder / "llmconv.json").unlink()
+    sources.edit_json(folder / "tokenizer_config.json", pad_token="<|endoftext|>", padding_side="left")
+    report = llmconv.check(folder, artifact().with_name("source"), check="emulator", amp="f16", n_positions=16)
+    assert report.verdict == "warn" and "special-tokens-differ" in codes(report)
+
+
 def test_the_check_needs_only_a_source_and_a_folder(artifact, tmp_path):
     source = artifact().with_name("source")
     folder = shutil.copytree(source, tmp_path / "plain")
