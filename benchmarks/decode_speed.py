@@ -89,21 +89,20 @@ def build(shape: str) -> tuple[Any, Any, Any]:
         return llmconv.load(artifact), eager, theirs
 
 
-def compiled(model: Any, rows: int, length: int) -> Generate:
+def compiled(model: Any, rows: int, length: int) -> list[Generate]:
     """transformers with a static cache, which it compiles into CUDA graphs, here for this batch size alone.
 
-    The cache is kept between calls, since a new one would have the graphs recorded again.
+    One way makes a cache for each call and the other keeps one. Either can be the faster.
     """
+    generate = generation(model, rows, length, compile_config=transformers.CompileConfig(dynamic=False))
     cache = transformers.StaticCache(model.config, max_cache_len=length + NEW - 1)
-    settings = {"past_key_values": cache, "compile_config": transformers.CompileConfig(dynamic=False)}
-    generate = generation(model, rows, length, **settings)
 
-    def from_the_start() -> Any:
+    def with_kept_cache() -> Any:
         cache.reset()
-        return generate()
+        return generate(past_key_values=cache)
 
-    from_the_start()
-    return from_the_start
+    with_kept_cache()
+    return [functools.partial(generate, cache_implementation="static"), with_kept_cache]
 
 
 def profile(generate: Generate) -> None:
@@ -118,10 +117,10 @@ def measure(shape: str, arguments: argparse.Namespace) -> None:
     apart = [f"{distance(model, theirs, length):.1e}" for model in (graphs, eager)]
     print(f"{shape}: logits differ from transformers' by {apart[0]} with graphs, and {apart[1]} without")
     copied = bandwidth()
-    for rows, rival in rivals.items():
-        calls = generation(graphs, rows, length), generation(eager, rows, length), rival
-        fast, slow, usual = (rows * NEW / seconds(call) for call in calls)
-        limit = rows * copied / bytes_per_step(theirs, rows, length)
+    for rows in arguments.batches:
+        calls = generation(graphs, rows, length), generation(eager, rows, length), *rivals[rows]
+        fast, slow, *others = (rows * NEW / seconds(call) for call in calls)
+        usual, limit = max(others), rows * copied / bytes_per_step(theirs, rows, length)
         print(
             f"{shape} batch {rows}: graphs {fast:.0f}, eager {slow:.0f}, compiled transformers {usual:.0f} "
             f"({fast / usual:.2f} times); {fast / limit:.0%} of the limit of {limit:.0f} at {copied / 1e12:.2f} TB/s"

@@ -16,15 +16,17 @@ from llmconv.policies.spec import Spec
 
 PROGRAMS = 1024  # enough to fill a GPU; where there are fewer heads in the batch, each one's keys are cut into parts
 MOST_PARTS = 32
-TILE = 4096  # the values of the cache that a program loads at a time
+TILE = 8192  # the bytes of keys, and of values, that a program loads at a time
+STAGES = 3  # tiles on their way from memory at once
+WARPS = 4
 
 
 class DecodeAttention:
     """Every layer's attention, for a model on one rank. Rows are padded on the left."""
 
     def __init__(self, spec: Spec, max_length: int, device: torch.device) -> None:
-        self._spec, self._max_length = spec, max_length
-        self._slot = torch.zeros(1, dtype=torch.long, device=device)
+        self._spec, self._windows = spec, [min(window or max_length, max_length) for window in spec.windows]
+        self._slot = torch.zeros(1, dtype=torch.int32, device=device)
         self._caches = torch.zeros(spec.layers, 3, dtype=torch.long, device=device)
         self._slopes = alibi_slopes(spec.heads).to(device) if spec.positions == "alibi" else None
         slots = torch.arange(max_length, device=device)
@@ -48,14 +50,16 @@ class DecodeAttention:
         context = qkv.new_empty(len(qkv), 1, spec.attention_width)
         _attend_to_part[heads, parts](
             *(qkv, self._caches, self._slot, padding, *self._cos_and_sin, self._slopes, sums, tops, totals),
-            *(layer, spec.scales[layer], spec.windows[layer] or self._max_length),
+            *(layer, spec.scales[layer], self._windows[layer]),
             HEADS=spec.heads,
             KV_HEADS=spec.kv_heads,
             SIZE=spec.head_dim,
             WIDTH=width,
             ROTARY=rotary.dim if rotary else 0,
             INTERLEAVED=bool(rotary and rotary.interleaved),
-            BLOCK=max(1, TILE // width),
+            BLOCK=max(1, TILE // (width * qkv.itemsize)),
+            STAGES=STAGES,
+            num_warps=WARPS,
         )
         _join_parts[(heads,)](sums, tops, totals, context, parts, SIZE=spec.head_dim, WIDTH=width, PARTS=MOST_PARTS)
         return context
@@ -83,6 +87,7 @@ def _attend_to_part(
     ROTARY: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     BLOCK: tl.constexpr,
+    STAGES: tl.constexpr,
 ):
     """For one head's share of the keys: the top score, the total of exp(score - top), and the values summed by it."""
     own, part, parts = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
@@ -113,28 +118,38 @@ def _attend_to_part(
     tl.store(keys + slot * SIZE + channels, key, writes)
     tl.store(values + slot * SIZE + channels, value, writes)
 
-    # No program reads the new slot, which another may be writing. Each starts from its score, and the first counts it.
-    top = _scores(tl.sum(query * key.to(tl.float32), 0), 0, scale, slope, dtype)
-    total = (part == 0).to(tl.float32)
-    weighted = total * value.to(tl.float32)
-    low = tl.maximum(tl.load(padding + row), slot + 1 - window) + part * BLOCK
-    while low < slot:
-        slots = low + tl.arange(0, BLOCK)
+    # Each place in a block keeps a running softmax of its own, so that the loop's threads seldom wait for each other.
+    # All start from the new token's score, and one counts it. None reads its slot, which another may be writing.
+    places = tl.arange(0, BLOCK)
+    top = tl.zeros([BLOCK], tl.float32) + _scores(tl.sum(query * key.to(tl.float32), 0), 0, scale, slope, dtype)
+    total = ((part == 0) & (places == 0)).to(tl.float32)
+    weighted = total[:, None] * value.to(tl.float32)[None, :]
+    first = tl.maximum(tl.load(padding + row).to(tl.int32), slot + 1 - window)
+    for low in tl.range(first + part * BLOCK, slot, parts * BLOCK, num_stages=STAGES):
+        slots = low + places
         at, held = slots[:, None] * SIZE + channels[None, :], (slots < slot)[:, None] & real[None, :]
         some_keys, some_values = tl.load(keys + at, held, 0.0), tl.load(values + at, held, 0.0)
         scores = _scores(tl.sum(query[None, :] * some_keys.to(tl.float32), 1), slot - slots, scale, slope, dtype)
         scores = tl.where(slots < slot, scores, float("-inf"))
-        higher = tl.maximum(top, tl.max(scores, 0))
+        higher = tl.maximum(top, scores)
         weights, shrink = tl.exp(scores - higher), tl.exp(top - higher)
-        total = total * shrink + tl.sum(weights, 0)
-        weighted = weighted * shrink + tl.sum(weights[:, None] * some_values.to(tl.float32), 0)
+        total = total * shrink + weights
+        weighted = weighted * shrink[:, None] + weights[:, None] * some_values.to(tl.float32)
         top = higher
-        low += parts * BLOCK
 
+    top, total, weighted = _merged(top, total, weighted)
     index = own * parts + part
     tl.store(sums + index * SIZE + channels, weighted, real)
     tl.store(tops + index, top)
     tl.store(totals + index, total)
+
+
+@triton.jit
+def _merged(tops, totals, sums):
+    """Several running softmaxes as one."""
+    top = tl.max(tops, 0)
+    shrink = tl.exp(tops - top)
+    return top, tl.sum(totals * shrink, 0), tl.sum(sums * shrink[:, None], 0)
 
 
 @triton.jit
@@ -168,6 +183,5 @@ def _join_parts(sums, tops, totals, context, parts, SIZE: tl.constexpr, WIDTH: t
     index, used, real = own * parts + tl.arange(0, PARTS), tl.arange(0, PARTS) < parts, channels < SIZE
     top, total = tl.load(tops + index, used, float("-inf")), tl.load(totals + index, used, 0.0)
     weighted = tl.load(sums + index[:, None] * SIZE + channels[None, :], used[:, None] & real[None, :], 0.0)
-    shrink = tl.exp(top - tl.max(top, 0))
-    result = tl.sum(weighted * shrink[:, None], 0) / tl.sum(total * shrink, 0)
-    tl.store(context + own * SIZE + channels, result.to(context.dtype.element_ty), real)
+    _, total, weighted = _merged(top, total, weighted)
+    tl.store(context + own * SIZE + channels, (weighted / total).to(context.dtype.element_ty), real)

@@ -53,7 +53,7 @@ class GraphEngine(KernelEngine):
         """Compiles the attention kernel by running it once, and says whether that worked."""
         spec, zeros = self.spec, partial(torch.zeros, dtype=self._dtype, device=self.device)
         try:
-            with progress.step("Building the decoding kernel"), self._on_device():
+            with progress.step("Building the decoding kernel"):
                 from llmconv.targets.deepspeed.decode_attention import DecodeAttention  # which imports Triton
 
                 self._attention = DecodeAttention(spec, self.options.max_length, self.device)
@@ -69,9 +69,6 @@ class GraphEngine(KernelEngine):
             )
             return False
         return True
-
-    def _on_device(self) -> torch.cuda.device:
-        return torch.cuda.device(self.device.index if self.device.type == "cuda" else -1)
 
     def _run(self, ids: Tensor, mask: Tensor) -> Tensor:
         if not (self.uses_graphs and self._cached):
