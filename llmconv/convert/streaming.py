@@ -1,8 +1,4 @@
-"""Writes the safetensors files of several ranks side by side, one tensor at a time.
-
-A rank's file holds a part of every tensor, so it is too large to build in memory. Going through the ranks together
-reads each of the source's tensors once.
-"""
+"""Writes safetensors files that are too large to build in memory, one tensor at a time."""
 
 import hashlib
 import json
@@ -17,15 +13,24 @@ from torch import Tensor
 from llmconv.convert.plan import Output, WeightFile
 from llmconv.progress import Advance
 from llmconv.release.manifest import FileDigest
+from llmconv.source.safetensors_file import DTYPES
 
 BLOCK_BYTES = 2**21  # packed, hashed and written at a time, while it is in the CPU's cache
 ALIGNMENT = 8
-_DTYPES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.int32: "I32"}
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+def write_one(file: WeightFile, folder: Path, advance: Advance) -> FileDigest:
+    """Writes one file, with the metadata that transformers asks for."""
+    stream = _Stream(folder / file.path, file.outputs, {"__metadata__": {"format": "pt"}})
+    for output in stream.outputs:
+        advance(stream.append(output))
+    return stream.digest()
 
 
 def write_ranks(files: Sequence[WeightFile], folder: Path, pool: Executor, advance: Advance) -> dict[str, FileDigest]:
-    """Writes files that each hold as many tensors, and returns their digests."""
-    streams = [_Stream(folder / file.path, file.outputs) for file in files]
+    """Writes the ranks' files side by side, so that each of the source's tensors is read once. No metadata."""
+    streams = [_Stream(folder / file.path, file.outputs, {}) for file in files]
     for outputs in zip(*(stream.outputs for stream in streams), strict=True):
         advance(sum(pool.map(_Stream.append, streams, outputs)))
     return {file.path: stream.digest() for file, stream in zip(files, streams, strict=True)}
@@ -34,9 +39,9 @@ def write_ranks(files: Sequence[WeightFile], folder: Path, pool: Executor, advan
 class _Stream:
     """One file, opened anew for each tensor: there may be more ranks than a process has descriptors."""
 
-    def __init__(self, path: Path, outputs: list[Output]) -> None:
+    def __init__(self, path: Path, outputs: list[Output], metadata: dict[str, object]) -> None:
         self.outputs = sorted(outputs, key=lambda output: -output.dtype.itemsize)  # which keeps every tensor aligned
-        header = _header(self.outputs)
+        header = _header(self.outputs, metadata)
         self._path, self._hash = path, hashlib.sha256(header)
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(header)
@@ -53,13 +58,13 @@ class _Stream:
         return FileDigest(sha256=self._hash.hexdigest(), size=self._path.stat().st_size)
 
 
-def _header(outputs: list[Output]) -> bytes:
-    entries, end = {}, 0
+def _header(outputs: list[Output], metadata: dict[str, object]) -> bytes:
+    entries, end = dict(metadata), 0
     for key, group in groupby(outputs, lambda output: output.stack or output.name.key):
         first, *others = group
         start, end = end, end + first.size * (1 + len(others))
         shape = (1 + len(others), *first.value.shape) if first.stack else first.value.shape
-        entries[key] = {"dtype": _DTYPES[first.dtype], "shape": shape, "data_offsets": [start, end]}
+        entries[key] = {"dtype": _DTYPE_NAMES[first.dtype], "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % ALIGNMENT)
     return len(text).to_bytes(8, "little") + text
@@ -69,4 +74,5 @@ def _blocks(output: Output) -> Iterator[Tensor]:
     tensor = output.value.load(output.dtype)
     if tensor.shape != output.value.shape:
         raise ValueError(f"{output.name} was planned as {output.value.shape}, and came out as {tuple(tensor.shape)}.")
-    return map(output.cast, tensor.split(max(1, BLOCK_BYTES * len(tensor) // output.size)))
+    rows = torch.atleast_1d(tensor)
+    return map(output.cast, rows.split(max(1, BLOCK_BYTES * len(rows) // output.size)) if output.size else ())

@@ -22,6 +22,7 @@ from llmconv.reference.outputs import LayerOutputs
 from llmconv.reference.rounding import Rounding
 from llmconv.targets.nxd.files import NxdFiles
 from llmconv.targets.nxd.layout import DOWN, GATE_UP, in_layer, is_stacked
+from llmconv.targets.nxd.loading import SHORTEST_PROMPT
 
 
 class NxdEmulator(DecoderEmulator):
@@ -33,10 +34,11 @@ class NxdEmulator(DecoderEmulator):
         super().__init__(files, device)
         dtype = TORCH_DTYPES[self.options.dtype]
         self.traits = Traits(
-            hardware="AWS's compiler and kernels, and Neuron hardware",
+            hardware="AWS's compiler and kernels, and the arithmetic of Neuron hardware",
             rounding=Rounding(*[(dtype,)] * 4),
             mask_fill=torch.finfo(dtype).min,
             rows=files.options.batch_size,
+            shortest_prompt=SHORTEST_PROMPT,
             prompt_logits=False,
             left_padding=False,  # it pads on the right, and its prompt graph is only causal (model_base.py)
             repairs=frozenset({CENTRE_HEAD} if dtype != torch.float32 else ()),  # rotary leaves no key to centre

@@ -1,26 +1,24 @@
 """What to expect of rank files that AWS's own tools wrote."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from llmconv.convert.plan import Plan
-from llmconv.convert.repairs import Repairs
-from llmconv.errors import ArtifactError, InputError, UnsupportedError
+from llmconv.errors import ArtifactError, InputError
 from llmconv.options import parse_dtype
 from llmconv.policies.binding import Source
 from llmconv.policies.features import in_words
 from llmconv.policies.spec import Spec
 from llmconv.report import Finding, Place
-from llmconv.targets.base import CannotCompute, Foreign
+from llmconv.targets.base import Foreign
 from llmconv.targets.nxd.config import NEURON_CONFIG
 from llmconv.targets.nxd.layout import Layout
-from llmconv.targets.nxd.limits import FEATURES, choose_class, lacking, longest
+from llmconv.targets.nxd.limits import FEATURES, lacking, longest
 from llmconv.targets.nxd.loading import Recipe
 from llmconv.targets.nxd.options import NxdOptions
-from llmconv.targets.nxd.plan import plan_as_it_is, plan_nxd
+from llmconv.targets.nxd.plan import for_class, padded, plan_as_it_is
 from llmconv.targets.nxd.reading import Saved, read_saved, rejected
 
 # Each option's name among the library's settings, and its default there.
@@ -49,17 +47,17 @@ def describe_foreign(folder: Path, source: Source, given: Mapping[str, Any]) -> 
         raise ArtifactError(
             "other-model", f"{saved.model_class.name} is not built like a {source.model_type} model. Check --source."
         )
-    recipe = Recipe(saved.model_class, options, saved.samples_on_device)
+    model_class, ignored = saved.model_class, list(_ignored(spec, saved, options))
 
-    def as_sharded(other: Source) -> Plan:
-        return plan_as_it_is(other.model, Layout(other.model.spec, options.degree), recipe)
+    def replan(other: Source) -> Plan:
+        model = other.model if ignored else for_class(model_class, options.max_length, other.model)[0]
+        declared = padded(model.spec, options.degree)
+        if declared.vocab != saved.spec.vocab:  # AWS's sharder pads the head and leaves the vocabulary as it is
+            declared = replace(declared, vocab=model.spec.vocab)
+        recipe = Recipe(model_class, options, saved.samples_on_device)
+        return plan_as_it_is(model, Layout(declared, options.degree), recipe)
 
-    def as_converted(other: Source) -> Plan:
-        return replace(plan_nxd(other, options, Repairs()), load_lines=recipe.lines)
-
-    converted = _follows_llmconv(source, saved, options)
-    findings = [*_settings_findings(saved, options), *([] if converted else _ignored(spec, saved, options))]
-    return Foreign(options=options, findings=findings, replan=as_converted if converted else as_sharded)
+    return Foreign(options=options, findings=[*ignored, *_settings_findings(saved, options)], replan=replan)
 
 
 def _options(folder: Path, saved: Saved, given: Mapping[str, Any]) -> NxdOptions:
@@ -76,29 +74,18 @@ def _options(folder: Path, saved: Saved, given: Mapping[str, Any]) -> NxdOptions
     return NxdOptions.checked(**own.model_dump() | dict(given))
 
 
-def _follows_llmconv(source: Source, saved: Saved, options: NxdOptions) -> bool:
-    """Whether the folder has the class and the sizes that llmconv would give it, and so needs the same rewrites."""
-    with suppress(CannotCompute, UnsupportedError):
-        model_class = choose_class(source.model.spec)
-        if model_class == saved.model_class and options.max_length <= (longest(model_class, source.model.spec) or 0):
-            return plan_nxd(source, options, Repairs()).spec.vocab == saved.spec.vocab
-    return False
-
-
 def _ignored(spec: Spec, saved: Saved, options: NxdOptions) -> Iterator[Finding]:
-    lacked = lacking(saved.model_class, spec) - {"rotary.gain", "window.varies"}
-    if all((window or options.max_length) >= options.max_length for window in spec.windows):
-        lacked -= {"window"}
-    for feature in sorted(lacked):
-        what = "rope scaling" if feature.startswith("rotary.scaling") else in_words(feature)
-        yield Finding(
-            code="class-ignores",
-            severity="error",
-            message=f"{saved.model_class.name} ignores {'sliding windows' if feature == 'window' else what}, which "
-            "the source has, and gives other logits without a warning. `llmconv nxd` writes the model for a class "
-            "that computes it, or says what would work.",
-            check="structure",
+    """What the source has and the folder's class passes over, whatever its config says."""
+    model_class = saved.model_class
+    lacked = ["rope scaling" if each.startswith("rotary.") else in_words(each) for each in lacking(model_class, spec)]
+    if options.max_length > (longest(model_class, spec) or options.max_length):
+        lacked.append("sliding windows" + " that differ between layers" * ("window" in model_class.features))
+    for what in lacked:
+        message = (
+            f"{model_class.name} ignores {what}, which the source has, and gives other logits without a warning. "
+            "`llmconv nxd` writes the model for a class that computes it, or says what would work."
         )
+        yield Finding(code="class-ignores", severity="error", message=message, check="structure")
 
 
 def _settings_findings(saved: Saved, options: NxdOptions) -> Iterator[Finding]:

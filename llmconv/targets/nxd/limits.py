@@ -1,7 +1,7 @@
 """Which of NxD Inference's classes can compute a spec, and at which degrees and lengths."""
 
 from llmconv.convert import rewrites
-from llmconv.policies.features import in_words
+from llmconv.policies.features import Feature, in_words
 from llmconv.policies.spec import Spec
 from llmconv.targets.base import CannotCompute
 from llmconv.targets.nxd.classes import WRITTEN, NxdClass
@@ -12,29 +12,29 @@ _BY_LENGTH = frozenset({"window", "window.varies"})  # every class is right insi
 FEATURES = _BY_LENGTH.union(rewrites.FOLDED_BY_AS_LLAMA, *(model_class.features for model_class in WRITTEN))
 
 
-def choose_class(source: Spec) -> NxdClass:
+def choose_class(spec: Spec) -> NxdClass:
     """The class that computes the most of the model with the fewest changes. Raises `CannotCompute` if none does."""
-    spec = rewrites.spec_after(source, rewrites.as_llama)
     built = [model_class for model_class in WRITTEN if model_class.is_built_like(spec)]
-    able = [model_class for model_class in built if not lacking(model_class, spec) - _BY_LENGTH]
+    able = [model_class for model_class in built if not lacking(model_class, spec)]
     if not able:
-        lacked = " or ".join(sorted(map(in_words, lacking(built[0], spec) - _BY_LENGTH)))
+        lacked = " or ".join(map(in_words, lacking(built[0], spec)))
         raise CannotCompute(f"{built[0].name} does not compute {lacked}, and no other class is built like this model.")
     if spec.experts_per_token == 1:
         raise CannotCompute(f"{able[0].name} needs at least two experts for each token, and this model takes one.")
-    if longest(able[0], spec) == 1:
+    if 1 in spec.windows:
         raise CannotCompute(f"{able[0].name} cannot compute an attention window of one token.")
     return max(able, key=lambda each: (holds_window(each, spec), -len(each.biases_for(spec))))
 
 
-def lacking(model_class: NxdClass, spec: Spec) -> frozenset[str]:
-    """The model's features that the class does not compute."""
-    return spec.features() - model_class.features
+def lacking(model_class: NxdClass, spec: Spec) -> list[Feature]:
+    """What the class does not compute of the model, even after its rewrites and inside its windows."""
+    lacked = rewrites.spec_after(spec, rewrites.as_llama).features() - model_class.features - _BY_LENGTH
+    return sorted(lacked - {"rotary.gain"} or lacked)  # the scaling that it belongs to says more
 
 
 def holds_window(model_class: NxdClass, spec: Spec) -> bool:
-    """Whether the class computes the model's attention window. Its cache holds one token fewer than the window."""
-    return (spec.windows[0] or 0) > 1 and not lacking(model_class, spec) & _BY_LENGTH
+    """Whether the class computes the model's attention window."""
+    return spec.features() & _BY_LENGTH == {"window"} and "window" in model_class.features
 
 
 def longest(model_class: NxdClass, spec: Spec) -> int | None:

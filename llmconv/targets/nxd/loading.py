@@ -13,6 +13,8 @@ from llmconv.text.example import new_tokens
 from llmconv.text.reader import TextReader
 
 TRANSFORMERS = (4, 57)  # the release that SDK 2.28 and 2.29 pin
+# It pads a prompt with position 1 and takes the logits at the highest position, which after one token is padding.
+SHORTEST_PROMPT = 2
 COMPILED_FILES = ("model.pt", NEURON_CONFIG)  # what the library's `compile` writes
 
 
@@ -51,17 +53,19 @@ class Recipe:
         return f"import os, tempfile\n{start}model = Model(work)\nmodel.load(work)\n"
 
     def text_reader(self) -> TextReader:
-        """The library generates through its adapter for transformers' `generate`."""
+        """The README decodes in a loop of its own, since the library's adapter for `generate` fails in SDK 2.28."""
         rows, count = self.options.batch_size, new_tokens(self.options.max_length)
         lines = (
-            "from neuronx_distributed_inference.utils import hf_adapter\n"
-            "from transformers import GenerationConfig\n"
-            "hf_adapter.tensor_capture_hook = None  # SDK 2.28's source uses this name without defining it\n"
-            "adapter = hf_adapter.HuggingFaceGenerationAdapter(model)\n"
-            "adapter.generation_config = GenerationConfig.from_pretrained(folder)\n"
-            + (f"ids = ids.repeat({rows}, 1)\n" if rows > 1 else "")
-            + "output = adapter.generate(\n"
-            + f"    ids, attention_mask=ids.new_ones(ids.shape), max_new_tokens={count})\n"
+            "# Greedy decoding. On SDK 2.29, HuggingFaceGenerationAdapter(model).generate can also sample.\n"
+            "import torch, transformers\n"
+            "stops = transformers.GenerationConfig.from_pretrained(folder).eos_token_id\n"
+            f"output, cached = ids.repeat({rows}, 1), 0\n"
+            f"for _ in range({count}):\n"
+            f"    positions = torch.arange(cached, output.shape[1]).repeat({rows}, 1)\n"
+            "    logits = model(input_ids=output[:, cached:], position_ids=positions).logits\n"
+            "    output, cached = torch.cat([output, logits[:, -1:].argmax(-1)], 1), output.shape[1]\n"
+            "    if output[0, -1].item() in (stops if isinstance(stops, list) else [stops]):\n"
+            "        break\n"
         )
         return TextReader(oldest=TRANSFORMERS, newest=TRANSFORMERS, generate_lines=lines)
 
@@ -88,6 +92,7 @@ class Recipe:
             f"Never compile into the artifact's folder: the library rewrites {NEURON_CONFIG} there.",
             f"It was checked for rows of up to {options.max_length:,} tokens, generated ones included.",
             "Pad on the right: the library attends to padding on the left.",
+            "Give at least two tokens as a prompt: after one, the library returns the logits of a padding token.",
         ]
         if options.compile:
             where = options.instance or "the kind of instance that compiled them"

@@ -29,22 +29,29 @@ NO_INSTANCE = Finding(
 
 def plan_nxd(source: Source, options: NxdOptions, repairs: Repairs) -> Plan:
     """The source, rewritten for the class that `choose_class` picks."""
-    spec = source.model.spec
-    model_class = choose_class(spec)
-    # The library fails on a window that is longer than its graphs.
-    keeps_window = holds_window(model_class, spec) and (spec.windows[0] or 0) < options.max_length
+    model_class = choose_class(source.model.spec)
     model, applied = rewrites.in_turn(
         source.model,
         partial(_renamed, source.model_type, model_class),
-        rewrites.as_llama,
-        *[partial(rewrites.drop_windows, length=options.max_length)] * (not keeps_window),
-        partial(rewrites.fill_slots, biases=model_class.biases_for(spec)),
+        partial(for_class, model_class, options.max_length),
         partial(repaired, repairs=repairs),
     )
-    layout = Layout(_padded(model.spec, options.degree), options.degree)
+    layout = Layout(padded(model.spec, options.degree), options.degree)
     documents = configs(model_class, layout.spec, options, source.checkpoint.generation.token_ids)
     plan = plan_as_it_is(model, layout, Recipe(model_class, options))
     return replace(plan, rewrites=[*applied, *_cures(model.spec, layout)], documents=documents | repairs.documents())
+
+
+def for_class(model_class: NxdClass, length: int, model: Model) -> rewrites.Rewritten:
+    """The model with only what the class computes, for rows of up to `length` tokens."""
+    # The library fails on a window that is longer than its graphs.
+    keeps_window = holds_window(model_class, model.spec) and (model.spec.windows[0] or 0) < length
+    return rewrites.in_turn(
+        model,
+        rewrites.as_llama,
+        *[partial(rewrites.drop_windows, length=length)] * (not keeps_window),
+        partial(rewrites.fill_slots, biases=model_class.biases_for(model.spec)),
+    )
 
 
 def plan_as_it_is(model: Model, layout: Layout, recipe: Recipe) -> Plan:
@@ -72,7 +79,7 @@ def _renamed(model_type: str, model_class: NxdClass, model: Model) -> rewrites.R
     return model, [Rewrite(name=f"{model_type}-as-{model_class.model_type}".replace("_", "-"), description=why)]
 
 
-def _padded(spec: Spec, degree: int) -> Spec:
+def padded(spec: Spec, degree: int) -> Spec:
     """The sizes to declare. The head is always written out, so it is never tied."""
     width = spec.intermediate + (-spec.intermediate % degree if spec.experts else 0)
     return replace(spec, vocab=spec.vocab + -spec.vocab % degree, intermediate=width, tied=False)

@@ -20,7 +20,7 @@ from llmconv.targets.library import COMPILE_TIMEOUT, LOAD_TIMEOUT, Library, Libr
 from llmconv.targets.nxd import costs, environment
 from llmconv.targets.nxd.environment import CORE, LIBRARY, local_chip, local_cores
 from llmconv.targets.nxd.layout import RANK_KEY, rank_file
-from llmconv.targets.nxd.loading import COMPILED_FILES, Recipe
+from llmconv.targets.nxd.loading import COMPILED_FILES, SHORTEST_PROMPT, Recipe
 from llmconv.targets.nxd.options import NxdOptions
 from llmconv.targets.nxd.reading import read_saved
 from llmconv.targets.runtime import Run
@@ -32,6 +32,7 @@ class NxdLibrary(Library):
     """The levels `graph` and `device`, in the environment of `python`."""
 
     cpu_title = "Running NxD Inference on the CPU"
+    shortest_prompt = SHORTEST_PROMPT
 
     def __init__(self, python: Path | None) -> None:
         self.python = python

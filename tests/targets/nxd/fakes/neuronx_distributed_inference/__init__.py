@@ -1,0 +1,1 @@
+"""An outline of NxD Inference, for tests."""

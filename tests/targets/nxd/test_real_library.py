@@ -1,0 +1,130 @@
+"""NxD Inference itself, on the CPU. Each skips unless LLMCONV_NXD_PYTHON names an environment that has it."""
+
+import json
+import os
+import subprocess
+from contextlib import nullcontext
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import llmconv
+from llmconv.processes.connection import Connection
+from llmconv.release.verify import verify
+from llmconv.targets.library import LibraryEngine
+from llmconv.targets.nxd import environment
+from llmconv.targets.nxd.classes import LLAMA, QWEN2
+from llmconv.targets.nxd.runtime import NxdLibrary, load_on_cpu
+from llmconv.targets.runtime import Machine
+from tests import tiny
+from tests.converting import GOLDEN, codes, messages, rows_alone
+from tests.targets.nxd.models import FAMILIES, settings_for, source_of
+
+PYTHON = Machine().python("nxd")
+pytestmark = [pytest.mark.nxd, pytest.mark.skipif(PYTHON is None, reason="LLMCONV_NXD_PYTHON is not set")]
+
+
+@pytest.fixture(scope="module")
+def worker():
+    with Connection(PYTHON, environment.WORKER) as connection:
+        yield connection
+
+
+@pytest.fixture
+def one_worker(worker, monkeypatch):
+    """Saves each test the library's imports."""
+    monkeypatch.setattr(NxdLibrary, "_connect", lambda self: nullcontext(worker))
+
+
+@pytest.mark.parametrize(("degree", "dtype"), [(2, "f32"), (8, "f16")])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_passes_the_graph_check(family, degree, dtype, tiny_source, convert, one_worker):
+    length = tiny.WINDOW if family == "ministral" else 64
+    report = convert(tiny_source(family, vocab_size=72), "nxd", degree, dtype, length, "graph", batch_size=2)
+    assert (report.verdict, report.evidence) == ("pass", ["emulator", "graph"]), messages(report)
+    assert "in f32, without its kernels or its compiler" in report.runs[0].details["hardware"]
+
+
+def test_a_folder_of_aws_s_that_samples_on_the_device(tmp_path, one_worker):
+    name = "aws_odd_vocabulary_sampled_on_device"
+    report = llmconv.check(GOLDEN / "nxd" / name, source_of(name, tmp_path), check="graph")
+    assert (report.verdict, report.evidence) == ("warn", ["emulator", "graph"]), messages(report)
+
+
+def test_the_graph_check_finds_what_the_emulator_was_not_taught(tiny_source, convert, one_worker, monkeypatch):
+    """With Qwen2's class believed to scale its rope, the plan and the emulator agree with each other."""
+    monkeypatch.setitem(vars(QWEN2), "features", LLAMA.features - {"biases=o"})
+    report = convert(tiny_source("qwen2", **settings_for("qwen2", "yarn")), "nxd", 2, "bf16", 64, "graph")
+    assert "runtime-disagrees" in codes(report, "error")
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda t: t.pop("norm.weight"), "lacks norm.weight"),
+        (lambda t: t.update({"lm_head.weight": t["lm_head.weight"][1:]}), r"lm_head.weight in tp1.*\[35, 64\]"),
+        (lambda t: t["rank_util.rank"].zero_(), "not the rank's number"),
+    ],
+)
+def test_the_worker_refuses_what_the_loader_would_pass(change, words, tiny_source, convert, worker):
+    report = convert(tiny_source("llama", vocab_size=72), "nxd", 2, "f32", 16, "none")
+    path = Path(report.artifact, "weights/tp1_sharded_checkpoint.safetensors")
+    tensors = {key: tensor.clone() for key, tensor in load_file(path).items()}
+    change(tensors)
+    save_file(tensors, path)
+    with pytest.raises(llmconv.ArtifactError, match=words):
+        load_on_cpu(worker, Path(report.artifact), report.options)
+
+
+def test_after_one_token_the_library_gives_the_logits_of_its_padding(tiny_source, convert, worker):
+    source, row = tiny_source("llama", vocab_size=72), torch.tensor([[9, 0]])
+    report = convert(source, "nxd", 2, "f32", 16, "none")
+    engine = LibraryEngine(worker, load_on_cpu(worker, Path(report.artifact), report.options))
+    found = engine.step(row[:, :1], torch.ones(1, 1, dtype=torch.int64))
+    torch.testing.assert_close(found, rows_alone(source, row, torch.ones_like(row))[:, 1:], rtol=0, atol=1e-4)
+
+
+# Stands in for the tracer and for TorchScript. Loading hands the weights that the library read to its CPU model.
+WITHOUT_THE_SDK = """
+import importlib, sys, types, torch
+from unittest.mock import MagicMock
+sys.modules["worker"] = types.ModuleType("worker")
+sys.modules["worker"].__path__ = [sys.argv.pop()]
+importlib.import_module("worker.offline").go_offline()
+importlib.import_module("worker.standins").install()
+from neuronx_distributed_inference.models.application_base import NeuronApplicationBase as Base
+Base.get_builder = lambda self, debug=False: MagicMock(compiler_workdir="compiler", shard_checkpoint=None)
+torch.jit.save = lambda model, path: open(path, "w").close()
+torch.jit.load = lambda path: open(path).close() or MagicMock()
+Base.warmup, load = lambda self: None, Base.load
+
+def load_onto_the_cpu(self, folder):
+    load(self, folder)
+    (weights,) = self.traced_model.nxd_model.initialize.call_args.args[0]
+    self.traced_model, self.checkpoint_loader_fn = None, lambda: weights
+    sys.modules[Base.__module__].get_sharded_checkpoint = lambda *arguments: None
+    importlib.import_module("worker.collectives").Ranks(1)
+    self.to_cpu()
+    self._get_captured_tensors_offset = lambda: 0
+
+Base.load = load_onto_the_cpu
+"""
+
+
+def test_the_readme_s_script_generates_and_leaves_the_artifact_whole(tiny_source, convert, tmp_path):
+    source = tiny_source("llama", vocab_size=72, eos_token_id=None)
+    report = convert(source, "nxd", 1, "f32", 12, "none", batch_size=2)
+    command = [PYTHON, "-c", WITHOUT_THE_SDK + report.example, report.artifact, environment.WORKER.folder]
+    said = subprocess.check_output(command, cwd=tmp_path, text=True, env=os.environ | {"TMPDIR": str(tmp_path)})
+    row = torch.tensor([[1, 2, *json.loads(said.splitlines()[-1])]])
+    assert row.shape == (1, 12)
+    assert torch.equal(row[:, 2:], rows_alone(source, row, torch.ones_like(row))[:, 1:-1].argmax(-1))
+    assert verify(report.artifact).verdict == "unchecked"
+
+
+@pytest.mark.hub
+def test_smollm2_on_which_aws_s_sharder_crashes(convert):
+    report = convert("HuggingFaceTB/SmolLM2-135M-Instruct", "nxd", 2, length=128, check="graph")
+    assert (report.verdict, [rewrite.name for rewrite in report.rewrites]) == ("pass", ["repeat-kv"])
