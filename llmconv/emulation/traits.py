@@ -17,6 +17,7 @@ class Traits:
     half_scores: bool = True  # attention scores are stored at the artifact's dtype
     fixed_eps: bool = False  # the norm epsilon is the runtime's own, whatever the config says
     rows: int | None = None  # the only batch size that it takes, or None for any
+    shortest_prompt: int = 1  # after which it gives the right logits
     longest_prompt: int | None = None  # that can be checked; longer rows are probed by decoding
     prompt_logits: bool = True  # it gives logits inside a prompt, and not only after its last token
     left_padding: bool = True  # it honours padding on the left

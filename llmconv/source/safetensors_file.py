@@ -17,7 +17,7 @@ from llmconv.source.layout import Layout, dense_strides, whole_numbers
 from llmconv.source.refusals import quantised
 
 MAX_HEADER_BYTES = 32 * 2**20
-_DTYPES = {
+DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
     "F16": torch.float16,
@@ -54,12 +54,12 @@ def read_layouts(path: Path, file: BinaryIO, size: int) -> dict[str, Layout]:
 
     layouts = {}
     for key, entry in header.items():
-        if entry["dtype"].startswith(("F4", "F6", "F8")) and entry["dtype"] not in _DTYPES:
+        if entry["dtype"].startswith(("F4", "F6", "F8")) and entry["dtype"] not in DTYPES:
             raise quantised(path, f"{quote(key)} is stored as {quote(entry['dtype'])}")
-        if entry["dtype"] not in _DTYPES:
+        if entry["dtype"] not in DTYPES:
             raise ValueError(f"{quote(key)} has the unknown dtype {quote(entry['dtype'])}")
         shape, (begin, end) = whole_numbers(entry["shape"]), whole_numbers(entry["data_offsets"])
-        layouts[key] = Layout(_DTYPES[entry["dtype"]], shape, dense_strides(shape), 8 + length + begin)
+        layouts[key] = Layout(DTYPES[entry["dtype"]], shape, dense_strides(shape), 8 + length + begin)
         if layouts[key].nbytes != end - begin:
             raise ValueError(f"{quote(key)} has {end - begin:,} bytes, but its shape needs {layouts[key].nbytes:,}")
 
