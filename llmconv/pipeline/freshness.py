@@ -49,6 +49,8 @@ def _other_options(old: Options, new: Options) -> str | None:
 def _other_making(manifest: Manifest, identity: SourceIdentity, repair: bool) -> str | None:
     if manifest.source.config_sha256 != identity.config_sha256:
         return "it was made from a source with another config.json"
+    if (manifest.source.adapter is None) != (identity.adapter is None):
+        return f"it was made with{'out' if identity.adapter else ''} an adapter"
     if manifest.source.tokenizer != identity.tokenizer:
         return "it was made with another --tokenizer"
     if manifest.source.licence not in (None, identity.licence):
@@ -80,8 +82,10 @@ def _too_little_checking(manifest: Manifest, asked: CheckOptions) -> str | None:
 def _other_content(folder: Path, manifest: Manifest, source: AnySource, plan: Plan) -> str | None:
     if manifest.source.sha256:  # which the first release did not record
         with progress.step("Hashing the source"), hashing(source.checkpoint) as identity:
-            if changed := _changed_files(manifest.source.sha256, identity().sha256):
-                return changed
+            old, new = manifest.source, identity()
+        adapters = [each.adapter.sha256 if each.adapter else {} for each in (old, new)]
+        if changed := _changed_files("adapter", *adapters) or _changed_files("source", old.sha256, new.sha256):
+            return changed
     if findings := digest_findings(folder, manifest):
         return f"it is damaged: {findings[0].message.partition('. ')[0]}"
     try:
@@ -90,13 +94,13 @@ def _other_content(folder: Path, manifest: Manifest, source: AnySource, plan: Pl
         return f"it cannot be compared with this source ({error.code})"
 
 
-def _changed_files(old: dict[str, str], new: dict[str, str]) -> str | None:
+def _changed_files(owner: str, old: dict[str, str], new: dict[str, str]) -> str | None:
     names = sorted(name for name in old.keys() | new.keys() if old.get(name) != new.get(name))
     if not names:
         return None
     change = "is new" if names[0] not in old else "is gone" if names[0] not in new else "has changed"
     more = f", and {len(names) - 1:,} more differ" if names[1:] else ""
-    return f"the source's {names[0]!r} {change} since it was made{more}"
+    return f"the {owner}'s {names[0]!r} {change} since it was made{more}"
 
 
 def _other_plan(tested: ArtifactUnderTest, manifest: Manifest) -> str | None:

@@ -14,9 +14,13 @@ def hashing(checkpoint: Checkpoint) -> Iterator[Callable[[], SourceIdentity]]:
     """Starts hashing, and yields the function that waits for the source's identity, with its digests."""
     with hasher() as thread:
         digests = _start(thread, checkpoint.folder, checkpoint.files(), checkpoint.listed_sha256)
+        adapter = checkpoint.adapter.location if checkpoint.adapter else None
+        adapter_digests = _start(thread, adapter.folder, checkpoint.files(), adapter.sha256) if adapter else dict
 
         def identity() -> SourceIdentity:
             found = checkpoint.identity.model_copy(update={"sha256": digests()})
+            if found.adapter:
+                found.adapter = found.adapter.model_copy(update={"sha256": adapter_digests()})
             checkpoint.check_unchanged()
             return found
 
