@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 
+from llmconv.adapters.merge import merges
+from llmconv.adapters.opening import open_adapted
 from llmconv.dtypes import TORCH_DTYPES, long_name
 from llmconv.errors import InputError
 from llmconv.options import Dtype
@@ -16,7 +18,7 @@ from llmconv.policies import MODEL_TYPES, policy_for
 from llmconv.policies.model import Lazy, Model
 from llmconv.policies.policy import Policy, StoredWeight
 from llmconv.policies.spec import Spec
-from llmconv.source.checkpoint import Checkpoint, open_checkpoint
+from llmconv.source.checkpoint import Checkpoint
 from llmconv.source.matching import (
     check_masks,
     check_names,
@@ -54,9 +56,9 @@ def open_source(
 ) -> Source:
     """Opens a folder or a Hub id. `headers_only` reads no tensor, and gives a source fit only to describe.
 
-    `opening` goes to `open_checkpoint`.
+    `opening` goes to `open_adapted`.
     """
-    checkpoint = open_checkpoint(
+    checkpoint = open_adapted(
         model,
         revision,
         supported=MODEL_TYPES,
@@ -79,16 +81,22 @@ def open_source(
         if spec.tied:
             keys[head] = tied_head(checkpoint, keys[embed], keys[head])
 
-    lazies = {
-        key: Lazy.stored(key, stored.shape, stored.dtype, partial(checkpoint.read, key))
-        for key, stored in checkpoint.tensors.items()
-    }
+    lazies = lazy_weights(checkpoint)
 
     def find(key: str) -> Lazy:
         return lazies[keys[key]]
 
     layers = [policy.read_layer(spec, index, find) for index in range(spec.layers)]
     return Source(checkpoint, Model(spec, policy.read_non_layer(spec, find), layers), tuple(buffers))
+
+
+def lazy_weights(checkpoint: Checkpoint) -> dict[str, Lazy]:
+    """Every tensor by its key, with any adapter merged in."""
+    lazies = {
+        key: Lazy.stored(key, stored.shape, stored.dtype, partial(checkpoint.read, key))
+        for key, stored in checkpoint.tensors.items()
+    }
+    return lazies | {key: replace(lazies[key], load=merge, computed=True) for key, merge in merges(checkpoint).items()}
 
 
 def _check_count(checkpoint: Checkpoint, policy: Policy, spec: Spec) -> None:

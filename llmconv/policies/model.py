@@ -9,6 +9,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
+from llmconv.adapters.merge import Merge
 from llmconv.policies.roles import Shape, cut_axis
 from llmconv.policies.spec import Spec
 
@@ -51,6 +52,8 @@ class Lazy:
         """One of `count` equal blocks along `dim`."""
         size = self.shape[dim] // count
         shape = (*self.shape[:dim], size, *self.shape[dim + 1 :])
+        if isinstance(self.load, Merge):  # only this block is then computed
+            return replace(self, shape=shape, load=self.load.narrowed(dim, index * size, size))
         return self.moved(lambda tensor: tensor.narrow(dim, index * size, size), shape)
 
     def made_from(self, *others: Lazy) -> Lazy:
@@ -113,9 +116,9 @@ class Model:
         return Model(self.spec, non_layer, layers)
 
     def rounded(self, casts: Callable[[str], Sequence[torch.dtype]]) -> Model:
-        """Passes each role's values through the dtypes that `casts` gives for it."""
+        """Passes each role's values through the dtypes that `casts` gives for it. A merged matrix is left unrounded."""
 
         def rounded(roles: Roles) -> Roles:
-            return {role: reduce(Lazy.rounded, casts(role), lazy) for role, lazy in roles.items()}
+            return {r: lazy if lazy.computed else reduce(Lazy.rounded, casts(r), lazy) for r, lazy in roles.items()}
 
         return Model(self.spec, rounded(self.non_layer), [rounded(layer) for layer in self.layers])

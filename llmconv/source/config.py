@@ -156,7 +156,7 @@ def parse_config(raw: dict[str, Any], path: Path) -> "PreTrainedConfig":
         if name == "attribute_map" or name.startswith("__") or callable(getattr(config_class, name, None)):
             raise _bad(path, f"{quote(name)} is not a setting")
     for name in ("per_layer_config", "configuration_files"):
-        if raw.get(name):
+        if raw.get(name) and not (name == "per_layer_config" and kind.startswith("gemma4")):  # which always saves one
             raise UnsupportedError(
                 "unsupported-setting",
                 f"{path} has {name}, which overrides its other settings. llmconv needs one config for every layer.",
@@ -224,10 +224,12 @@ def _check_limits(raw: dict[str, Any], path: Path, config_class: Any) -> None:
         known = name in config_class.__dataclass_fields__ or name in config_class.attribute_map or name in _UNDECLARED
         if value is None or not known:
             continue
-        if type(value) is not int or value < (0 if name == "num_labels" else 1):
-            raise _bad(path, f"{name} is {quote(value)}, not a positive whole number")
-        if value > limit:
-            raise _past_limit(path, f"{name} is {quote(value)}", limit)
+        # A few families give a size for each layer. transformers refuses a list from the others.
+        for size in value if name == "intermediate_size" and isinstance(value, list) else [value]:
+            if type(size) is not int or size < (0 if name == "num_labels" else 1):
+                raise _bad(path, f"{name} is {quote(value)}, not a positive whole number")
+            if size > limit:
+                raise _past_limit(path, f"{name} is {quote(value)}", limit)
     if raw["model_type"] == "gpt_neo" and raw.get("attention_types") is not None:
         try:
             layers = sum(max(len(kinds), 1) * max(repeats, 0) for kinds, repeats in raw["attention_types"])
@@ -242,14 +244,14 @@ def _check_constants(config: "PreTrainedConfig", path: Path) -> None:
 
     JSON as Python reads it also admits NaN and Infinity.
     """
-    declared = {name: getattr(config, name, None) for name in config.__dataclass_fields__}
+    declared = {name: vars(config).get(name) for name in config.__dataclass_fields__}
     for name in config.sub_configs:
         if declared.get(name) is not None:
             _check_constants(declared[name], path)
     ranges: list[tuple[str, Any, float, float]] = [
         (name, value, 0, 1)
         for name, value in declared.items()
-        if name in _EPSILONS or (_DROPOUT.search(name) and value is not None)
+        if (name in _EPSILONS or _DROPOUT.search(name)) and value is not None
     ]
     ranges += [(name, declared[name], 0, 1e9) for name in _INITIAL_SPREADS if declared.get(name) is not None]
     rope = declared.get("rope_parameters") or {}

@@ -12,6 +12,8 @@ def describe(config: Any) -> Spec:
     if config.alibi:
         advice = "Falcon's ALiBi has slopes of its own, which no runtime takes. Serve the model with transformers."
         raise settings.refused("alibi", True, advice)
+    if config.layer_norm_epsilon is None:
+        raise settings.contradiction("layer_norm_epsilon is null, and must be a number")
     spec = Spec(
         **settings.sizes(config, kv_heads=_kv_heads(config)),
         intermediate=config.ffn_hidden_size,

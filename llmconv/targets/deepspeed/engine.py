@@ -57,8 +57,10 @@ class KernelEngine:
                 weights = files.layer(group.rank, index)
                 self._layers.append(build_layer(spec, self.options, index, weights, group, self._positions))
                 advance(1)
+        # The logits are summed in f32. From torch 2.8 on, a GPU does that for a head that stays in 16 bits.
+        widened = () if self.device.type == "cuda" and "dtype" in torch.ops.aten.mm.overloads() else ("head.weight",)
         self._non_layer = {
-            role: weight.to(self.device).to(torch.float32 if role.startswith("head.") else self._dtype)
+            role: weight.to(self.device).to(torch.float32 if role in widened else self._dtype)
             for role, weight in files.non_layer().items()
         }
 
@@ -205,7 +207,13 @@ class KernelEngine:
             hidden = self._norm(hidden, "final_norm")
         if self.spec.projected_dim:
             hidden = F.linear(hidden, self._non_layer["project_out.weight"])
-        logits = F.linear(hidden.float(), self._non_layer["head.weight"], self._non_layer.get("head.bias"))
+        head = self._non_layer["head.weight"]
+        if head.dtype == torch.float32:
+            logits = F.linear(hidden.float(), head)
+        else:
+            logits = torch.mm(hidden.flatten(0, 1), head.T, out_dtype=torch.float32).unflatten(0, hidden.shape[:2])
+        if "head.bias" in self._non_layer:
+            logits += self._non_layer["head.bias"]
         return logits if self.spec.logit_multiplier == 1 else logits.mul_(self.spec.logit_multiplier)
 
     def _norm(self, hidden: Tensor, part: str) -> Tensor:
