@@ -49,4 +49,5 @@ def load(artifact: str | os.PathLike[str], *, backend: str | None = None) -> "Lo
 def emulator_backend(folder: Path, options: Options) -> Backend:
     """The artifact on its emulator, which refuses padding where the real runtime would ignore it."""
     emulator = open_emulator(folder, options)
-    return CpuBackend(EmulatorEngine(emulator), emulator.spec, emulator.traits.left_padding)
+    traits = emulator.traits
+    return CpuBackend(EmulatorEngine(emulator), emulator.spec, traits.left_padding, traits.shortest_prompt)

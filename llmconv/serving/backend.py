@@ -36,8 +36,8 @@ class Backend(Protocol):
 class CpuBackend:
     """An engine that is driven from one process, with tensors on the CPU. Without `padding`, it refuses padded rows."""
 
-    def __init__(self, engine: Engine, spec: Spec, padding: bool = False) -> None:
-        self._padding = padding
+    def __init__(self, engine: Engine, spec: Spec, padding: bool = False, shortest_prompt: int = 1) -> None:
+        self._padding, self._shortest_prompt = padding, shortest_prompt
         self._engine, self.spec, self.device = engine, spec, torch.device("cpu")
 
     def start(self, length: int) -> None:
@@ -47,6 +47,9 @@ class CpuBackend:
         if not self._padding and not mask.all():
             message = "The runtime ignores padding for this artifact, as its README says. Pass unpadded rows."
             raise UnsupportedError("padding-ignored", message)
+        if mask.shape[1] < self._shortest_prompt:
+            message = f"The runtime goes wrong on a prompt of under {self._shortest_prompt} tokens. Give a longer one."
+            raise UnsupportedError("prompt-too-short", message)
         return self._engine.step(ids.cpu(), mask.cpu(), last_only)
 
     def agree(self, tensor: Tensor) -> Tensor:

@@ -91,7 +91,7 @@ class TokenizerFiles:
         from transformers import PreTrainedTokenizerFast
 
         with suppress(InputError):  # then only its class can read it
-            return self._load(PreTrainedTokenizerFast, **{TIDIES_BPE: True})
+            return self._load(PreTrainedTokenizerFast, None, **{TIDIES_BPE: True})
         return None
 
     def chooses_same_class(self, config: Mapping[str, Any]) -> bool:

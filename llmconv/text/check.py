@@ -126,6 +126,9 @@ class TextCheck:
 
     def _compare_generation(self) -> None:
         path, wanted = self.folder / "config.json", self.source.generation
+        if self.foreign and not path.exists():
+            self.not_checked.append("The stop tokens and generation settings: the folder has no config.json.")
+            return
         raw, file = read_json(path), self.folder / GENERATION_CONFIG
         found = read_generation(self.folder, file if file.exists() else None, raw, parse_config(raw, path))
         if found.findings:

@@ -18,7 +18,7 @@ def example(load_lines: Callable[[str], str], reader: TextReader, files: Tokeniz
         f"    ids, attention_mask=ids.new_ones(ids.shape), max_new_tokens={new_tokens(max_length)})"
     )
     if files.tokenizer is None:
-        imports, encoding, decoding = "sys, torch", "ids = torch.tensor([[1]])  # it has no tokenizer", "{}.tolist()"
+        imports, encoding, decoding = "sys, torch", "ids = torch.tensor([[1, 2]])  # it has no tokenizer", "{}.tolist()"
     else:
         imports, decoding = "sys, transformers", "tokenizer.decode({}, skip_special_tokens=True)"
         encoding = "tokenizer = transformers.AutoTokenizer.from_pretrained(folder)\n" + (

@@ -75,7 +75,8 @@ def build_probes(texts: Texts, limit: int, traits: Traits, service: ServiceToken
     probes = [_row("prose", texts.take(("prose",), length), length // 3)]
     probes += _batches(texts, min(24, limit), traits.rows or 4, traits.left_padding, limit)
     pair = torch.stack([texts.take(("code",), min(DECODED, limit), skip) for skip in (0, 40)])[: traits.rows]
-    probes.append(Probe("one-token prompt", pair, torch.ones_like(pair, dtype=torch.bool), 1, every_layer=False))
+    name = "one-token prompt" if traits.shortest_prompt == 1 else "shortest prompt"
+    probes.append(Probe(name, pair, torch.ones_like(pair, dtype=torch.bool), 1, every_layer=False))
     ids = texts.take(("code", "prose"), limit)
     if traits.longest_prompt and limit > length:  # far positions are then reached only by decoding
         probes.append(_row("long decoding", ids, min(BEFORE_LONG_DECODING, limit - DECODED), every_layer=False))
@@ -90,7 +91,10 @@ def build_probes(texts: Texts, limit: int, traits: Traits, service: ServiceToken
         probes.append(request("conversation", _ends_of(service.conversation, min(CONVERSATION_TOKENS, limit))))
     for number, tokens in service.prompts.items():
         probes.append(replace(request(f"prompt {number}", tokens[:limit]), prompt_number=number))
-    return [*probes, _special_tokens(service.special, texts, limit)]
+    return [
+        *(_lengthened(probe, traits.shortest_prompt) for probe in probes),
+        _special_tokens(service.special, texts, limit),
+    ]
 
 
 def calibration_probe(texts: Texts, limit: int) -> Probe:
@@ -101,6 +105,15 @@ def calibration_probe(texts: Texts, limit: int) -> Probe:
 
 def _row(name: str, ids: Tensor, prompt_length: int, every_layer: bool = True) -> Probe:
     return Probe(name, ids[None], torch.ones_like(ids, dtype=torch.bool)[None], max(1, prompt_length), every_layer)
+
+
+def _lengthened(probe: Probe, shortest: int) -> Probe:
+    """The probe with a prompt that the runtime takes, or for the emulator alone if it has too few tokens for one."""
+    if probe.prompt_length >= shortest:
+        return probe
+    return (
+        replace(probe, emulator_only=True) if probe.ids.shape[1] < shortest else replace(probe, prompt_length=shortest)
+    )
 
 
 def _ends_of(tokens: list[int], count: int) -> list[int]:

@@ -74,9 +74,7 @@ def _fields(raw: dict[str, Any], path: Path) -> dict[str, Any]:
         for name in config.__dataclass_fields__
         if not any(map(name.__contains__, _NOT_READ_TO_SERVE + _IN_THE_SPEC))
     ]
-    fields = {name: getattr(config, name, None) for name in names} | {
-        name: raw.get(name) for name in _READ_BY_ANY_LOADER
-    }
+    fields = {name: vars(config).get(name) for name in names} | {name: raw.get(name) for name in _READ_BY_ANY_LOADER}
     return fields | {"eos_token_id": id_list(fields.get("eos_token_id"))}
 
 

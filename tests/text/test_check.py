@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from contextlib import nullcontext
 
 import pytest
 import safetensors.torch
@@ -161,6 +162,15 @@ def test_another_spelling_is_no_fault(target, artifact, tmp_path):
 def test_an_artifact_of_the_first_release_is_faulted_only_if_wrong(target, kind, fault, cause, artifact, tmp_path):
     report = checked(artifact(target, kind), tmp_path / "copy", as_the_first_release_wrote_it)
     assert (fault in codes(report, "error") if fault else report.verdict == "pass") and cause in messages(report)
+
+
+@pytest.mark.parametrize(("kind", "sound"), [("llama_2", True), ("chat_fine_tune", False)])
+def test_such_an_artifact_is_up_to_date_if_its_copy_is_sound(kind, sound, artifact, tmp_path):
+    copy = faults.Copy(artifact(kind=kind), tmp_path / "copy")
+    as_the_first_release_wrote_it(copy)
+    copy.save()
+    with nullcontext() if sound else pytest.raises(llmconv.InputError, match="--force"):
+        assert attempt(artifact(kind=kind).with_name("source"), copy.folder, "neuron", 1, "f16", 16).up_to_date
 
 
 def test_the_runtimes_transformers_may_follow_the_sources_file_to_the_letter(artifact, tmp_path):
