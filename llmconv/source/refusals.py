@@ -20,8 +20,8 @@ def quantised(where: object, evidence: str) -> InputError:
 def lora(where: object, evidence: str) -> InputError:
     return InputError(
         "lora",
-        f"{where} holds a LoRA or other PEFT adapter that is not merged: {evidence}. Merge it into a new folder, and "
-        "convert that: peft.AutoPeftModelForCausalLM.from_pretrained(adapter).merge_and_unload().save_pretrained(new).",
+        f"{where} holds a LoRA or other PEFT adapter that is not merged: {evidence}. Save the adapter alone, with the "
+        "PeftModel's save_pretrained(), and the tokenizer into the same folder. Then give llmconv that folder.",
     )
 
 

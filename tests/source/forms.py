@@ -7,6 +7,7 @@ from collections import OrderedDict
 
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 from llmconv.source.checkpoint import open_checkpoint
 from tests import tiny
@@ -252,6 +253,49 @@ def training_folder(folder):
     for name in ("optimizer.pt", "optimizer.bin", "scheduler.pt", "rng_state.pth", "training_args.bin"):
         (folder / name).write_bytes(pickle.dumps(Payload(folder / "executed")))
     (folder / "trainer_state.json").write_text("{}")
+
+
+@good("llama")
+def with_a_value_head(folder):
+    rename(folder, lambda key: f"pretrained_model.{key}")
+    add_weights(folder, {"v_head.summary.weight": torch.ones(1, 64), "v_head.summary.bias": torch.ones(1)})
+
+
+@good(keeps_keys=False)
+def head_named_as_in_dialogpt(folder):
+    as_bin(folder, lambda weights: weights | {"lm_head.decoder.weight": weights["transformer.wte.weight"]})
+
+
+@good()
+def index_that_lists_the_tied_head(folder):
+    index = shard(folder)
+    weight_map = json.loads(index.read_text())["weight_map"]
+    edit_json(index, weight_map=weight_map | {"lm_head.weight": weight_map["transformer.wte.weight"]})
+
+
+@good("llama", keeps_keys=False)
+def index_that_omits_buffers(folder):
+    stale_inv_freq(folder)
+    index = shard(folder)
+    weight_map = json.loads(index.read_text())["weight_map"]
+    edit_json(index, weight_map={key: name for key, name in weight_map.items() if "inv_freq" not in key})
+
+
+@good("llama")
+def leftover_quantization_config(folder):
+    edit_config(folder, quantization_config={"quant_method": "bitsandbytes", "load_in_4bit": True})
+
+
+@good()
+def one_variant(folder):
+    (folder / "model.safetensors").rename(folder / "model.fp32.safetensors")
+
+
+@good()
+def one_sharded_variant(folder):
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    take_weights(folder)
+    model.save_pretrained(folder, variant="ema", max_shard_size="200kB")
 
 
 @good()

@@ -215,20 +215,10 @@ def test_a_file_that_is_overwritten_between_reads(folder):
         checkpoint.read(KEY)
 
 
-@pytest.mark.parametrize("beside_the_base", (False, True))
-def test_a_lora_adapter(folder, beside_the_base):
-    (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
-    save_file({"base_model.model.h.0.lora_A.weight": torch.ones(2)}, folder / "adapter_model.safetensors")
-    if not beside_the_base:
-        (folder / "config.json").unlink()
-        (folder / "model.safetensors").unlink()
-    refused(folder, "lora", "merge_and_unload")
-
-
 @pytest.mark.parametrize("leaf", ("lora_A.default.weight", "base_layer.weight", "lora_B"))
 def test_unmerged_lora_keys(folder, leaf):
     add_weights(folder, {f"transformer.h.0.attn.c_attn.{leaf}": torch.ones(2)})
-    refused(folder, "lora", leaf, "merge_and_unload")
+    refused(folder, "lora", leaf, "Save the adapter alone")
 
 
 def test_quantised_by_its_config(folder):

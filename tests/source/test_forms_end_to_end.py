@@ -6,12 +6,12 @@ import pytest
 import llmconv
 from tests.source import forms
 
-CONVERTERS = {"neuron": llmconv.to_neuron, "deepspeed": llmconv.to_deepspeed}
+CONVERTERS = {"neuron": llmconv.to_neuron, "deepspeed": llmconv.to_deepspeed, "hf": llmconv.to_hf}
 
 
 def weight_digests(target, source, output):
     CONVERTERS[target](source, output=output, check="none")
-    files = [*output.glob("*.pt"), *output.glob("pytorch_model.bin/*")]
+    files = [*output.glob("*.pt"), *output.glob("pytorch_model.bin/*"), *output.glob("*.safetensors")]
     assert files
     return {file.name: hashlib.sha256(file.read_bytes()).hexdigest() for file in files}
 

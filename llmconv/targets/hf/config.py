@@ -3,7 +3,6 @@
 transformers 4 ignores `rope_parameters` and the other new spellings in silence, and falls back to its defaults.
 """
 
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -27,22 +26,17 @@ def standard_config(source: Checkpoint, architecture: str, dtype: Dtype) -> tupl
     plain |= {"architectures": [architecture], "model_type": config.model_type}
     plain |= dict.fromkeys(("dtype", "torch_dtype"), long_name(TORCH_DTYPES[dtype]))
     plain["tie_word_embeddings"] = bool(getattr(config, "tie_word_embeddings", False))  # their defaults differ
-    for spelling in _for_transformers_4(type(config)._decode_special_floats(plain), config):
-        with suppress(InputError, UnsupportedError), quietly():
-            if model_settings(config).items() <= model_settings(parse_config(spelling, Path())).items():
-                return spelling, True
+    older = _for_transformers_4(type(config)._decode_special_floats(plain), config)
+    with suppress(InputError, UnsupportedError), quietly():
+        if model_settings(config).items() <= model_settings(parse_config(older, Path())).items():
+            return older, True
     return plain, False
 
 
-def _for_transformers_4(plain: dict[str, Any], config: Any) -> Iterator[dict[str, Any]]:
-    """Spellings that it reads, best first: with two spellings of the rope settings, an edit to one would be lost."""
+def _for_transformers_4(plain: dict[str, Any], config: Any) -> dict[str, Any]:
+    """The rope settings have only one spelling in it, since an edit to one of two would be lost."""
     older = plain | {old: plain[new] for old, new in config.attribute_map.items() if new in plain and "expert" in old}
-    if not plain.get("rope_parameters"):
-        yield older
-        return
-    older |= _rope(config)
-    yield {name: value for name, value in older.items() if name != "rope_parameters"}
-    yield older
+    return older | _rope(config) if older.pop("rope_parameters", None) else older
 
 
 def _rope(config: Any) -> dict[str, Any]:

@@ -18,8 +18,12 @@ def load_lines(dtype: str, folder: str) -> str:
     return (
         "import torch, transformers\n"
         f"model = transformers.AutoModelForCausalLM.from_pretrained({folder!r}, dtype=torch.{dtype})\n"
-        f"\n# Or give a server the folder, as in: vllm serve FOLDER --dtype {dtype}\n"
     )
+
+
+def serve_lines(dtype: str) -> str:
+    """The shell line that serves the artifact in the current folder."""
+    return f'vllm serve "$PWD" --dtype {dtype}\n'
 
 
 def generate(folder: Path, ids: list[int], count: int) -> list[int]:

@@ -63,6 +63,7 @@ def plan_hf(checkpoint: Checkpoint, options: HfOptions) -> Plan:
         documents={CONFIG: config} | ({INDEX: _index(files)} if files[1:] else {}),
         limits=[loading.NO_SERVER_RAN, *[loading.NEEDS_TRANSFORMERS_5] * (not portable)],
         load_lines=partial(loading.load_lines, long_name(dtype)),
+        serve_lines=loading.serve_lines(long_name(dtype)),
         text=TextReader(oldest=OLDEST_TRANSFORMERS),
     )
 
@@ -86,7 +87,7 @@ def _files(outputs: list[Output], most: int) -> list[WeightFile]:
         room -= output.size
     numbered = [f"model-{number:05}-of-{len(shards):05}.safetensors" for number in range(1, len(shards) + 1)]
     return [
-        WeightFile(name, "safetensors", shard)
+        WeightFile(name, "shard", shard)
         for name, shard in zip(numbered if shards[1:] else [SINGLE], shards, strict=True)
     ]
 

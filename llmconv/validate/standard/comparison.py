@@ -120,7 +120,8 @@ class Comparison:
             sizes.append(torch.maximum(update.norm(dim=-1), LEAST_UPDATE * wanted.norm(dim=-1)).clamp(min=1e-30))
             errors.append(relative_error(found, wanted, sizes[-1][..., None]))
             self._note_non_finite(rounded, place)
-            self.drift[place] = max(self.drift[place], float(relative_error(rounded, wanted).median()))
+            drift = relative_error(centred(rounded), centred(wanted))  # a common offset would hide what it rounds away
+            self.drift[place] = max(self.drift[place], float(drift.median()))
             self.peaks[place] = max(self.peaks[place], source.products.peak, float(wanted.abs().max()))
 
         stage = self._stage(place)

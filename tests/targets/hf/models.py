@@ -5,6 +5,8 @@ import inspect
 
 import torch
 import transformers
+from tokenizers import Tokenizer
+from tokenizers.models import BPE
 
 from llmconv.source.quiet import quietly
 
@@ -88,3 +90,11 @@ def save(folder, model_type, dtype=torch.float32, **overrides):
     with quietly():
         build(model_type, **overrides).to(dtype).save_pretrained(folder)
     return folder
+
+
+def save_tokenizer(folder):
+    """One token for each printable character."""
+    vocabulary = {name: number for number, name in enumerate(["<unk>", *map(chr, range(32, 127))])}
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=Tokenizer(BPE(vocabulary, [], unk_token="<unk>")))
+    tokenizer.save_pretrained(folder)
+    return tokenizer
