@@ -3,10 +3,10 @@
 from contextlib import suppress
 from typing import Any
 
+from llmconv.adapters.opening import open_adapted
 from llmconv.errors import LlmconvError, UnsupportedError
 from llmconv.paths import Where
 from llmconv.policies.binding import open_source
-from llmconv.source.checkpoint import open_checkpoint
 from llmconv.targets import checkpoint_targets
 from llmconv.targets.base import AnySource, BareSource, CheckpointTarget, Target
 
@@ -18,9 +18,9 @@ class _Accepted(Exception):
 
 
 def open_for(target: Target | CheckpointTarget, model: Where, revision: str | None, **opening: Any) -> AnySource:
-    """The source, read by its policy unless the target needs none. `opening` goes to `open_checkpoint`."""
+    """The source, read by its policy unless the target needs none. `opening` goes to `open_adapted`."""
     if isinstance(target, CheckpointTarget):
-        return BareSource(open_checkpoint(model, revision, supported=target.model_types(), vet=target.vet, **opening))
+        return BareSource(open_adapted(model, revision, supported=target.model_types(), vet=target.vet, **opening))
     try:
         return open_source(model, revision, **opening)
     except UnsupportedError as error:
@@ -42,7 +42,7 @@ def _would_take(target: CheckpointTarget, model: Where, revision: str | None) ->
 
     try:
         with suppress(LlmconvError):
-            open_checkpoint(model, revision, supported=target.model_types(), vet=vet)
+            open_adapted(model, revision, supported=target.model_types(), vet=vet)
     except _Accepted:
         return True
     return False

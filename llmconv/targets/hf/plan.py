@@ -12,7 +12,7 @@ from llmconv.dtypes import TORCH_DTYPES, long_name
 from llmconv.emulation.files import CONFIG
 from llmconv.errors import UnsupportedError
 from llmconv.options import Dtype
-from llmconv.policies.model import Lazy
+from llmconv.policies.binding import lazy_weights
 from llmconv.report import Finding
 from llmconv.source.checkpoint import Checkpoint
 from llmconv.source.files import some
@@ -66,13 +66,6 @@ def plan_hf(checkpoint: Checkpoint, options: HfOptions) -> Plan:
         serve_lines=loading.serve_lines(long_name(dtype)),
         text=TextReader(oldest=OLDEST_TRANSFORMERS),
     )
-
-
-def lazy_weights(checkpoint: Checkpoint) -> dict[str, Lazy]:
-    return {
-        key: Lazy.stored(key, stored.shape, stored.dtype, partial(checkpoint.read, key))
-        for key, stored in checkpoint.tensors.items()
-    }
 
 
 def _files(outputs: list[Output], most: int) -> list[WeightFile]:

@@ -8,13 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from llmconv.adapters.base import base_of
 from llmconv.convert.plan import Name
 from llmconv.emulation.files import CONFIG, ArtifactFiles, artifact_faults
 from llmconv.emulation.traits import Traits
 from llmconv.errors import ArtifactError, LlmconvError, UnsupportedError
+from llmconv.reference.adapting import attach
 from llmconv.reference.rounding import UNROUNDED
 from llmconv.reference.stepping import OffloadedModel, StreamedModel
 from llmconv.report import Finding, Report
+from llmconv.source.checkpoint import Checkpoint
 from llmconv.source.config import parse_config, read_json
 from llmconv.source.files import cause_of
 from llmconv.source.pretrained import from_pretrained, raise_if_the_machines
@@ -32,6 +35,7 @@ from llmconv.validate.service import ServiceTokens, service_tokens
 from llmconv.validate.standard.comparison import MOST_LOGITS, CannotFollow, Comparison
 from llmconv.validate.standard.judgement import judge, layer_figures
 from llmconv.validate.structure import AGAIN
+from llmconv.validate.survival import judge_survival
 
 TRAITS = Traits(
     hardware="Any server's own code and kernels: no server ran", rounding=UNROUNDED, mask_fill=0, left_padding=False
@@ -60,21 +64,22 @@ def check_standard_folder(tested: ArtifactUnderTest, check_options: CheckOptions
             loaded = from_pretrained(tested.folder, offload_folder=scratch, **OFFLOADED)
         with _following(checkpoint.config.model_type, report):
             source = StreamedModel(checkpoint.config, checkpoint.tensors, checkpoint.read)
+            attach(source.model, checkpoint)
             exact = _unrounded(tested, loaded.config, files, right)
-            comparison = Comparison(source, exact, OffloadedModel(loaded), None, watch=options.dtype == "f16")
-            table = source.embedding_table()
-            service = service_tokens(checkpoint, table, check_options.prompts)
-            probes = build_probes(
-                Texts(checkpoint.tokenizer_files, len(table)), options.max_length, TRAITS, service, False
-            )
+            comparison = Comparison(source, exact, OffloadedModel(loaded), _base(checkpoint), options.dtype == "f16")
+            service = service_tokens(checkpoint, source.embedding_table(), check_options.prompts)
+            texts = Texts(checkpoint.tokenizer_files, checkpoint.config.vocab_size)
+            probes = build_probes(texts, options.max_length, TRAITS, service, real=False)
             probes = [probe for probe in probes if probe.every_layer or check_options.thorough]
-            del table
             comparison.run(probes)
 
     report.evidence.append("transformers")
     report.precision = comparison.divergence.precision()
     report.prompts = prompt_results(check_options.prompts, comparison.prompts)
     report.findings += [*judge(comparison, report.precision, options), *judge_prompts(report.prompts, options)]
+    if checkpoint.adapter and all(found.severity != "error" for found in report.findings):
+        report.precision.base_kl = comparison.base_divergence.precision().mean_kl
+        report.findings += judge_survival(report.precision, options)
     report.stages = [stage.figures() for stage in comparison.stages.values()]
     report.layers = layer_figures(comparison)
     report.thorough = max(probe.ids.shape[1] for probe in probes) >= options.max_length
@@ -102,6 +107,13 @@ def _unrounded(tested: ArtifactUnderTest, config: Any, files: ArtifactFiles, rig
             return files.index(None)[key].read()
 
     return StreamedModel(config, files.index(None), read)
+
+
+def _base(checkpoint: Checkpoint) -> StreamedModel | None:
+    """The source without its adapter, if it has one."""
+    if checkpoint.adapter is None:
+        return None
+    return StreamedModel(checkpoint.config, checkpoint.tensors, base_of(checkpoint).read)
 
 
 @contextmanager
