@@ -10,15 +10,25 @@ from llmconv.cli.outcome import reporting
 from llmconv.options import TARGET_OPTIONS, loading_keywords
 from llmconv.report import Report
 
+levels = click.option(
+    "--check",
+    type=click.Choice(["auto", "emulator", "graph", "device", "none"], case_sensitive=False),
+    default="auto",
+    help="The evidence to gather. auto runs the emulator, then the strongest level that this machine can.",
+)
+levels_and_repairs = stacked(
+    levels,
+    click.option("--no-repair", "repair", flag_value=False, default=True, help="Do not repair what a check finds."),
+)
+check_or_not = click.option(
+    "--check",
+    type=click.Choice(["auto", "none"], case_sensitive=False),
+    default="auto",
+    help="auto runs the artifact and its source in transformers, and compares them.",
+)
 checking = stacked(
     revision,
     click.option("--tokenizer", metavar="MODEL", help="Take the tokenizer from this folder or Hub id."),
-    click.option(
-        "--check",
-        type=click.Choice(["auto", "emulator", "graph", "device", "none"], case_sensitive=False),
-        default="auto",
-        help="The evidence to gather. auto runs the emulator, then the strongest level that this machine can.",
-    ),
     click.option("--prompts", type=FILE, help="Also check these: one text to a line, or texts and chats in .jsonl."),
     click.option("--thorough", is_flag=True, help="Send every probe through every layer."),
     click.option("--max-kl", type=float, help="The mean KL above which the artifact fails.  [default: 0.05]"),
@@ -31,7 +41,6 @@ converting = stacked(
     click.argument("model", default="."),
     click.option("-o", "--output", metavar="DIR", help="The artifact's folder.  [default: a new one in this folder]"),
     checking,
-    click.option("--no-repair", "repair", flag_value=False, default=True, help="Do not repair what a check finds."),
     click.option("--dry-run", is_flag=True, help="Print the plan, and write nothing."),
     click.option("--force", is_flag=True, help="Replace an earlier artifact at the output."),
 )
@@ -44,6 +53,7 @@ def converter(target: str) -> click.Command:
     @click.command(target, help=options.__doc__)
     @stacked(*(option_flags(name, options.model_fields[name], words) for name, words in options.keywords().items()))
     @python_flags([target])
+    @(check_or_not if options.standard_folder() else levels_and_repairs)
     @converting
     @reporting
     def command(**keywords: Any) -> Report:
@@ -66,6 +76,7 @@ def validate() -> click.Command:
     @click.option("--source", metavar="MODEL", help="The model to compare with.  [default: the manifest's]")
     @click.option("--record", is_flag=True, help="Write the result into the artifact, if its evidence is no weaker.")
     @click.option("--html", type=FILE, help="Also write the result as an HTML page.")
+    @levels
     @checking
     @stacked(*(option_flags(name, fields[name], words) for name, words in loading_keywords().items()))
     @python_flags(TARGET_OPTIONS)

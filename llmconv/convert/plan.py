@@ -83,10 +83,10 @@ class Output:
 
 @dataclass(frozen=True)
 class WeightFile:
-    """One file of tensors. `tensor` and `state-dict` are written by torch.save, and `ranks` by streaming.py."""
+    """One file of tensors. `tensor` and `state-dict` are written by torch.save, `shard` and `ranks` by streaming.py."""
 
     path: str
-    kind: Literal["tensor", "state-dict", "safetensors", "ranks"]
+    kind: Literal["tensor", "state-dict", "safetensors", "shard", "ranks"]
     outputs: list[Output]
 
     @property

@@ -4,6 +4,7 @@ import hashlib
 import json
 import shutil
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -12,7 +13,7 @@ import torch
 
 from llmconv import progress
 from llmconv.convert.plan import Plan, WeightFile
-from llmconv.convert.streaming import write_ranks
+from llmconv.convert.streaming import write_one, write_ranks
 from llmconv.release.manifest import FileDigest
 from llmconv.source.checkpoint import Checkpoint
 from llmconv.text.carry import carried_files
@@ -41,8 +42,15 @@ def write(plan: Plan, checkpoint: Checkpoint, folder: Path) -> dict[str, FileDig
                 digests[done.path] = future.result()
                 advance(done.size)
 
+        def wrote(size: int) -> None:
+            pool.stop_if_cancelled()
+            advance(size)
+
+        write_shard = partial(write_one, folder=folder, advance=wrote)
         digests |= write_ranks([file for file in plan.weights if file.kind == "ranks"], folder, pool, advance)
-        for file in (file for file in plan.weights if file.kind != "ranks"):
+        shards = [file for file in plan.weights if file.kind == "shard"]
+        digests |= zip((file.path for file in shards), pool.map(write_shard, shards), strict=True)
+        for file in (file for file in plan.weights if file.kind not in ("shard", "ranks")):
             while running and (
                 len(running) >= THREADS or file.size + sum(other.size for other in running.values()) > BYTES_IN_FLIGHT
             ):

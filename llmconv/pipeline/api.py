@@ -115,7 +115,6 @@ def to_hf(
     prompts: GivenPrompts | None = None,
     thorough: bool = False,
     max_kl: float | None = None,
-    repair: bool = True,
     strict: bool = False,
     dry_run: bool = False,
     force: bool = False,

@@ -10,6 +10,7 @@ from llmconv.emulation.files import CONFIG, spec_of
 from llmconv.errors import InputError, UnsupportedError
 from llmconv.options import Dtype, parse_dtype
 from llmconv.paths import Where
+from llmconv.pipeline.opening import with_way_out
 from llmconv.policies import MODEL_TYPES
 from llmconv.policies.binding import open_source
 from llmconv.policies.spec import Spec
@@ -24,6 +25,13 @@ from llmconv.targets.planning import default_length, fit_of
 
 def inspect_model(model: Where, revision: str | None) -> dict[str, Any]:
     """The object that `inspect --json` prints. Reads headers only, and downloads no weights."""
+    try:
+        return _inspection(model, revision)
+    except UnsupportedError as error:
+        raise with_way_out(error, model, revision) from None
+
+
+def _inspection(model: Where, revision: str | None) -> dict[str, Any]:
     location, dtype = locate(model, revision), None
     stored: dict[str, Any] = {"dtypes": None, "dropped": None}
     if location.commit and not _downloaded(location.folder):

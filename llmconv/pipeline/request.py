@@ -39,5 +39,6 @@ def take_request(keywords: dict[str, Any]) -> Request:
     """Removes from `keywords` all but the source's and the target's own."""
     if (output := keywords.pop("output")) is not None:
         require_utf8(output := local_path(output, "-o"))
-    switches = {name: keywords.pop(name) for name in ("repair", "strict", "dry_run", "force")}
+    switches = {name: keywords.pop(name) for name in ("strict", "dry_run", "force")}
+    switches["repair"] = keywords.pop("repair", False)  # a target without repairs has no such flag
     return Request(output, take_check_options(keywords), **switches)
