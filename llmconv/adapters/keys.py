@@ -8,7 +8,7 @@ from llmconv.adapters.settings import unsupported
 from llmconv.dtypes import long_name
 from llmconv.errors import InputError
 from llmconv.source.files import quote
-from llmconv.source.leftovers import _WRAPPERS
+from llmconv.source.leftovers import unwrapped
 from llmconv.source.tensors import StoredTensor
 
 # `original` takes the place of the base's parameter, and so of any that is tied to it. `copy` is a module's own, from
@@ -73,9 +73,7 @@ def by_parameter(stored: dict[str, StoredTensor], path: Path) -> dict[str, Saved
 
 
 def _parse(key: str, path: Path) -> tuple[str, Slot]:
-    parts = (
-        ".".join(part for part in key.split(".") if part not in _WRAPPERS).removeprefix("base_model.model.").split(".")
-    )
+    parts = unwrapped(key).removeprefix("base_model.model.").split(".")
     at = next((at for at, part in enumerate(parts) if part in _SLOTS or part.startswith("lora_")), None)
     if at is None:
         return ".".join(parts), "unmarked"
