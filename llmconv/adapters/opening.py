@@ -14,6 +14,7 @@ from llmconv.paths import Where
 from llmconv.report import Finding, TokenizerOrigin
 from llmconv.source.adapter import read_factor
 from llmconv.source.assets import collect_assets, is_licence
+from llmconv.source.card import CARD, source_licence
 from llmconv.source.checkpoint import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -121,14 +122,14 @@ def _with_adapter(base: Checkpoint, adapter: AdapterFolder, tokenizer: GivenToke
 
     location, checkpoint = adapter.location, fitted(base, adapter)
     names = [name for name in location.names if is_licence(name) or name == GENERATION_CONFIG]
-    location.fetch([*names, *location.names & {"config.json"}])
+    location.fetch([*names, *location.names & {"config.json", CARD}])
     assets, findings = collect_assets(location.folder, names)
     generation = base.generation
     if GENERATION_CONFIG in assets:
         generation = read_generation(location.folder, assets[GENERATION_CONFIG], base.raw_config, base.config)
         findings += generation.findings
     licences = [path for path in assets.values() if is_licence(path.name)]
-    findings += _licences_left_out(base, licences)
+    findings += _other_terms(base, location.folder, licences)
     findings += [*_untrained(checkpoint, adapter), *_other_config(base, location)]
     if tokenizer is None:
         findings += _partial_tokenizer(location)
@@ -159,14 +160,17 @@ def _other_base(base: Location, adapter: AdapterFolder) -> Iterator[Finding]:
     )
 
 
-def _licences_left_out(base: Checkpoint, licences: list[Path]) -> Iterator[Finding]:
+def _other_terms(base: Checkpoint, folder: Path, licences: list[Path]) -> Iterator[Finding]:
     for path in licences:
-        if any(own.name == path.name and own.read_bytes() != path.read_bytes() for own in base.assets):
+        if any(each.name == path.name and each.read_bytes() != path.read_bytes() for each in base.assets):
             message = (
                 f"The adapter's {path.name} was not copied, since the base has another of that name. "
                 "To carry both, rename the adapter's to ADAPTER-LICENSE."
             )
             yield Finding(code="asset-skipped", severity="warning", message=message)
+    if (own := source_licence(folder)[0].get("license")) and own != (base.identity.licence or {}).get("license"):
+        message = f"The artifact's model card has the base's licence. The adapter's card gives {quote(own)}."
+        yield Finding(code="adapter-licence", severity="info", message=message)
 
 
 def _untrained(checkpoint: Checkpoint, adapter: AdapterFolder) -> Iterator[Finding]:

@@ -1,0 +1,190 @@
+"""What is not merged is exit 3 by name, and what does not fit is exit 2 with its tensor."""
+
+import dataclasses
+import shutil
+
+import peft
+import pytest
+import torch
+
+import llmconv
+from llmconv.adapters import selection
+from tests.adapters.peft_models import WEIGHTS, adapt, edit_settings, edit_tensors
+from tests.converting import codes, configure, edit
+
+LAYER = "base_model.model.model.layers"
+A, B = (f"{LAYER}.1.self_attn.q_proj.lora_{factor}.weight" for factor in "AB")
+NORM = "base_model.model.model.norm.weight"
+
+
+def refused(exit_code, words, model, **options):
+    with pytest.raises(llmconv.LlmconvError) as caught:
+        llmconv.to_neuron(model, dry_run=True, **options)
+    assert caught.value.exit_code == exit_code, caught.value
+    assert all(word in str(caught.value) for word in words), caught.value
+
+
+def without(part):
+    return lambda saved: {key: value for key, value in saved.items() if part not in key}
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("peft_type", "IA3"),
+        ("peft_type", None),
+        ("task_type", "SEQ_CLS"),
+        ("bias", "all"),
+        ("lora_bias", True),
+        ("init_lora_weights", "pissa_niter_4"),
+        ("init_lora_weights", "olora"),
+        ("init_lora_weights", "loftq"),
+        ("layer_replication", [[0, 2], [1, 2]]),
+        ("trainable_token_indices", [0]),
+        ("target_parameters", ["gate_up_proj"]),
+        ("alora_invocation_tokens", [5]),
+        ("use_qalora", True),
+        ("a_setting_of_a_later_peft", {"on": True}),
+    ],
+)
+def test_another_kind_or_setting(lora, name, value):
+    refused(3, [name, value if isinstance(value, str) else ""], edit_settings(lora, **{name: value}))
+
+
+def test_a_new_setting_that_is_off_changes_nothing(lora):
+    assert llmconv.to_neuron(edit_settings(lora, use_something=False, its_config=None), dry_run=True).plan
+
+
+def test_a_setting_that_peft_does_not_save_has_the_default_that_peft_gives_it():
+    from llmconv.adapters.settings import Settings
+
+    defaults = dataclasses.asdict(peft.LoraConfig())
+    assert {name: value or None for name, value in Settings()} == {
+        n: defaults[n] or None for n in Settings.model_fields
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "words"),
+    [
+        ("r", 0, ["r holds 0"]),
+        ("r", "4", ["r holds '4'"]),
+        ("lora_alpha", float("nan"), ["lora_alpha"]),
+        ("use_dora", "false", ["use_dora"]),
+        ("rank_pattern", {"(": 4}, ["regular expression"]),
+        ("alpha_pattern", {"(a{999}){999}": 4}, ["repeats"]),
+        ("r", 8, ["lora_A", "[4, ", "rank 8"]),
+        ("use_dora", True, ["lora_magnitude_vector"]),
+        ("target_modules", ["q_proj"], ["down_proj.lora_A", "does not target"]),
+        ("target_modules", None, ["does not target"]),
+        ("target_modules", "all-linear", ["lacks model.layers.0.self_attn.k_proj.lora_A"]),
+        ("modules_to_save", ["norm", "lm_head"], ["lacks lm_head.weight", "modules_to_save"]),
+        ("base_model_name_or_path", None, ["names no base", "--adapter"]),
+        ("base_model_name_or_path", "/gone/with/the/trainer", ["/gone/with/the/trainer", "--adapter"]),
+    ],
+)
+def test_settings_that_are_damaged_or_from_another_save(lora, name, value, words):
+    refused(2, words, edit_settings(lora, **{name: value}))
+
+
+def test_a_pattern_that_would_match_for_ever(lora, monkeypatch):
+    monkeypatch.setattr(selection, "MATCH_SECONDS", 0.05)
+    refused(2, ["too long"], edit_settings(lora, alpha_pattern={r"((.|..|.?)+)+\1\d\d\d": 4}))
+
+
+@pytest.mark.parametrize(
+    ("exit_code", "change", "words"),
+    [
+        (2, without(B), ["lacks model.layers.1.self_attn.q_proj.lora_B"]),
+        (2, without(A), ["lacks model.layers.1.self_attn.q_proj.lora_A"]),
+        (2, lambda saved: {}, ["no named tensors", "ZeRO-3"]),
+        (2, lambda saved: saved | {A: torch.empty(0)}, [A, "ZeRO-3"]),
+        (2, lambda saved: saved | {A: saved[A].flatten()}, [A, "FSDP"]),
+        (2, lambda saved: saved | {B: saved[B][:32]}, [B, "[32, 4]", "[64, 4]"]),
+        (2, lambda saved: saved | {NORM: torch.ones(3)}, [NORM, "[3]", "[64]"]),
+        (2, lambda saved: saved | {B: saved[B].to(torch.int8)}, [B, "int8"]),
+        (2, lambda saved: saved | {f"module.{A}": saved[A]}, [A, "twice"]),
+        (2, lambda saved: saved | {"base_model.model.score.weight": saved[A]}, ["score.weight"]),
+        (2, lambda saved: saved | {A.replace("A.weight", "magnitude_vector"): saved[NORM]}, ["use_dora is off"]),
+        (3, lambda saved: saved | {B.replace("weight", "bias"): saved[NORM]}, ["lora_B.bias"]),
+        (3, lambda saved: saved | {A.replace("A.weight", "E"): saved[NORM]}, ["lora_E"]),
+        (3, lambda saved: saved | {NORM.replace("weight", "lora_A.weight"): saved[A]}, ["LlamaRMSNorm"]),
+    ],
+)
+def test_tensors_that_do_not_fit(lora, exit_code, change, words):
+    refused(exit_code, words, edit_tensors(lora, change))
+
+
+def test_an_update_that_diverged(lora, convert):
+    edit_tensors(lora, lambda saved: saved | {B: saved[B] / 0})
+    with pytest.raises(llmconv.InputError, match=f"{B}.* not finite"):
+        convert(lora, "neuron", check="none")
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "words"),
+    [
+        ("llama", {"num_hidden_layers": 1}, [f"{LAYER}.1.", "lacks"]),
+        ("llama", {"num_hidden_layers": 3}, ["lacks model.layers.2.self_attn.q_proj.lora_A"]),
+        ("llama", {"intermediate_size": 128}, ["down_proj.lora_A", "[4, 192]", "[4, 128]"]),
+        ("gpt2", {}, [LAYER, "lacks"]),
+    ],
+)
+def test_another_base(tiny_source, lora, family, settings, words):
+    refused(2, [*words, "the base that the adapter was trained on"], tiny_source(family, **settings), adapter=lora)
+
+
+def test_a_base_that_lacks_an_adapted_matrix(base, lora, tmp_path):
+    copy = edit(
+        shutil.copytree(base, tmp_path / "base"), lambda saved: saved.pop("model.layers.0.mlp.down_proj.weight")
+    )
+    refused(2, ["lacks model.layers.0.mlp.down_proj.weight"], copy, adapter=lora)
+
+
+def test_new_tokens_whose_rows_were_not_saved(base, tmp_path):
+    adapt(base, tmp_path / "half", 69, target_modules=["embed_tokens"])
+    refused(2, ["69", "lacks lm_head.weight"], tmp_path / "half")
+    adapt(base, tmp_path / "none", 69, target_modules=["embed_tokens"], save={"save_embedding_layers": False})
+    refused(2, ["lora_embedding_A", "save_embedding_layers"], tmp_path / "none")
+
+
+def test_tables_that_were_trained_apart_on_a_base_that_ties_them(tiny_source, tmp_path):
+    tied = shutil.copytree(tiny_source("llama", tie_word_embeddings=True), tmp_path / "base")
+    adapt(tied, tmp_path / "lora", 69)
+    head = "base_model.model.lm_head.weight"
+    edit_tensors(tmp_path / "lora", lambda saved: saved | {head: saved[head] + 1})
+    refused(2, [head, "tie_word_embeddings"], tmp_path / "lora")
+    configure(tied, tie_word_embeddings=False)
+    assert llmconv.to_neuron(tmp_path / "lora", dry_run=True).plan
+
+
+def test_a_lora_on_experts(tiny_source, tmp_path):
+    adapt(tiny_source("mixtral"), tmp_path / "lora")
+    refused(3, ["target_parameters", "merge_and_unload", "tokenizer"], tmp_path / "lora")
+    key = f"{LAYER}.0.block_sparse_moe.experts.0.w1.lora_A.weight"  # as it was saved under transformers 4
+    edit_settings(edit_tensors(tmp_path / "lora", lambda _: {key: torch.ones(4, 64)}), target_parameters=None)
+    refused(3, [key, "experts"], tmp_path / "lora")
+
+
+def test_full_weights_beside_an_adapter_and_both_ways_out(base, lora):
+    shutil.copytree(base, lora, dirs_exist_ok=True)
+    refused(2, [WEIGHTS, f"--adapter {lora}", "move the adapter_* files out"], lora)
+    assert llmconv.to_neuron(lora, adapter=lora, dry_run=True).rewrites[0].name == "merge-adapter"
+    for path in lora.glob("adapter_*"):
+        path.unlink()
+    assert llmconv.to_neuron(lora, dry_run=True).rewrites == []
+
+
+def test_folders_in_the_wrong_place(base, lora, saved_lora):
+    refused(2, ["is an adapter itself"], lora, adapter=saved_lora)
+    refused(2, ["adapter_config.json", "give it as MODEL"], base, adapter=base)
+    refused(2, ["'lora' inside it"], base, adapter=lora.parent)
+    refused(2, ["'lora' inside it"], lora.parent)
+    refused(2, ["is an adapter"], edit_settings(lora, base_model_name_or_path=str(saved_lora)))
+    (lora / WEIGHTS).unlink()
+    refused(2, [WEIGHTS], base, adapter=lora)
+
+
+def test_an_adapter_that_was_never_trained_warns(base, tmp_path, convert):
+    adapt(base, tmp_path / "lora", size=0)
+    assert codes(convert(tmp_path / "lora", "neuron", length=32), "warning") == {"adapter-untrained"}
