@@ -118,12 +118,9 @@ class _Fitting:
     def _config_changes(self, whole: dict[str, StoredTensor]) -> dict[str, Any]:
         changes: dict[str, Any] = {}
         for name in (self.head, self.embedding):
-            if (
-                name in whole
-                and whole[name].shape[1:] == self.shapes[name][1:]
-                and whole[name].shape != self.shapes[name]
-            ):
-                changes["vocab_size"] = whole[name].shape[0]
+            found, wanted = whole[name].shape if name in whole else (), self.shapes.get(name, ())
+            if found[1:] and found[1:] == wanted[1:] and found[0] != wanted[0]:
+                changes["vocab_size"] = found[0]
         if touched := [self.saved[name] for name in self.tied if name in self.saved]:
             table, matrix = (whole.get(name) or self._in_base(name) for name in self.tied)
             if any(saved.has_factors for saved in touched) or not (table and matrix and _equal(table, matrix)):

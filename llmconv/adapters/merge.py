@@ -53,9 +53,9 @@ def merges(checkpoint: Checkpoint) -> dict[str, Merge]:
     """The merge of each matrix that the checkpoint's adapter updates, by key."""
     found = {}
     for lora in checkpoint.adapter.loras if checkpoint.adapter else ():
-        read, (rows, columns) = partial(checkpoint.read, lora.key), checkpoint.tensors[lora.key].shape
+        read, outputs, inputs = partial(checkpoint.read, lora.key), range(lora.b.shape[0]), range(lora.a.shape[1])
         gains = cache(partial(_gains, read, lora)) if lora.magnitude else None
-        found[lora.key] = Merge(read, lora, gains, (range(rows), range(columns)))
+        found[lora.key] = Merge(read, lora, gains, (inputs, outputs) if lora.transposed else (outputs, inputs))
     return found
 
 

@@ -54,8 +54,9 @@ def open_adapted(
                 "bad-option", f"{location.label} is an adapter itself. Give the base as MODEL, or leave out --adapter."
             )
         found = open_adapter(model, location.commit or revision)
+        chosen = tokenizer or _own_tokenizer(found)
         with _named_base(found) as named:
-            base = open_checkpoint(named, tokenizer=tokenizer or _own_tokenizer(found), **keywords)
+            base = open_checkpoint(named, tokenizer=chosen, **keywords)
         return _with_adapter(base, found, tokenizer)
 
     if adapter is None:
