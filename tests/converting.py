@@ -15,9 +15,12 @@ GOLDEN = Path(__file__).parent / "golden"
 
 
 def attempt(source, output, target, degree=1, dtype=None, length=None, check="emulator", **options):
+    if target == "hf":  # it has no degree, and one kind of evidence
+        degree, check = None, check.replace("emulator", "auto")
+    options |= {"tp": degree} if degree else {}
     try:
         convert = getattr(llmconv, f"to_{target}")
-        return convert(source, output, tp=degree, dtype=dtype, max_tokens=length, check=check, **options)
+        return convert(source, output, dtype=dtype, max_tokens=length, check=check, **options)
     except llmconv.ArtifactError as error:
         return error.report
 

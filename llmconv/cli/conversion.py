@@ -28,6 +28,7 @@ check_or_not = click.option(
 )
 checking = stacked(
     revision,
+    click.option("--adapter", metavar="DIR_OR_ID", help="The PEFT LoRA that is merged into the model."),
     click.option("--tokenizer", metavar="MODEL", help="Take the tokenizer from this folder or Hub id."),
     click.option("--prompts", type=FILE, help="Also check these: one text to a line, or texts and chats in .jsonl."),
     click.option("--thorough", is_flag=True, help="Send every probe through every layer."),

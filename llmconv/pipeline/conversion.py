@@ -30,12 +30,18 @@ SPARE_BYTES = 2**20  # for the manifest, the reports and each file's header
 
 @machine_faults()
 def convert(
-    target_name: str, /, model: Where, revision: str | None, tokenizer: Where | None = None, **keywords: Any
+    target_name: str,
+    /,
+    model: Where,
+    revision: str | None,
+    adapter: Where | None = None,
+    tokenizer: Where | None = None,
+    **keywords: Any,
 ) -> Report:
     """Converts for any target. `keywords` are the command's flags. Raises `ArtifactError` if the checks fail."""
     target, request = target_named(target_name), take_request(keywords)
     given = target.Options.given(keywords)
-    source = open_for(target, model, revision, tokenizer=tokenizer)
+    source = open_for(target, model, revision, adapter=adapter, tokenizer=tokenizer)
     plan = make_plan(source, choose_options(target, source, given), Repairs())
     output = request.output or Path(f"{source.checkpoint.name}-{plan.options.folder_suffix()}")
     if request.dry_run:

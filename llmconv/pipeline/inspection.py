@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from llmconv.adapters.opening import locate_model
 from llmconv.dtypes import short_name
 from llmconv.emulation.files import CONFIG, spec_of
 from llmconv.errors import InputError, UnsupportedError
@@ -15,7 +16,6 @@ from llmconv.policies import MODEL_TYPES
 from llmconv.policies.binding import open_source
 from llmconv.policies.spec import Spec
 from llmconv.source.config import check_model_kind, read_json
-from llmconv.source.location import locate
 from llmconv.source.shards import read_index
 from llmconv.source.weight_files import WEIGHT_FILES
 from llmconv.targets import role_targets
@@ -32,7 +32,7 @@ def inspect_model(model: Where, revision: str | None) -> dict[str, Any]:
 
 
 def _inspection(model: Where, revision: str | None) -> dict[str, Any]:
-    location, dtype = locate(model, revision), None
+    location, dtype = locate_model(model, revision), None
     stored: dict[str, Any] = {"dtypes": None, "dropped": None}
     if location.commit and not _downloaded(location.folder):
         path = location.folder / CONFIG

@@ -32,6 +32,7 @@ def recheck(
     revision: str | None,
     strict: bool,
     record: bool,
+    adapter: Where | None = None,
     tokenizer: Where | None = None,
     **keywords: Any,
 ) -> Report:
@@ -46,11 +47,21 @@ def recheck(
     manifest = read_manifest(folder) if (folder / MANIFEST).exists() else None
     if manifest is None:
         target = _foreign_target(folder, source is not None, record)
-        opened, findings = open_for(target, source or ".", revision, tokenizer=tokenizer), []
+        opened, findings = open_for(target, source or ".", revision, adapter=adapter, tokenizer=tokenizer), []
+        if opened.checkpoint.adapter:
+            raise InputError(
+                "bad-option",
+                f"{folder} has no {MANIFEST}, and another tool's merge of an adapter cannot be replayed. "
+                "Give --source the merged model that it was made from.",
+            )
     else:
         options = _recorded_options(folder, manifest, given)
         model = _recorded_source(manifest) if source is None else (source, revision)
-        opened = open_for(target_named(options.target), *model, tokenizer=tokenizer or _recorded_tokenizer(manifest))
+        extras = {
+            "adapter": adapter or manifest.source.adapter,
+            "tokenizer": tokenizer or _recorded_tokenizer(manifest),
+        }
+        opened = open_for(target_named(options.target), *model, **extras)
         findings = digest_findings(folder, manifest)
     try:
         if manifest is None:

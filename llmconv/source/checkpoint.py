@@ -173,17 +173,21 @@ def _refuse_other_things(location: Location) -> None:
     for name in _ARTIFACT_FILES:
         if name in names and not (name == MANIFEST and _is_standard_artifact(location)):
             raise refusals.converted(label, name)
-    # transformers applies an adapter that lies beside full weights, so those weights alone would be another model.
-    for name in ("adapter_model.safetensors", "adapter_model.bin"):
-        if name in names:
-            raise refusals.lora(label, f"it has {name}")
+    # transformers applies an adapter that lies beside full weights, so those weights alone may be another model.
+    if "config.json" in names and (name := next((name for name in ADAPTER_WEIGHTS if name in names), None)):
+        raise InputError(
+            "lora",
+            f"{label} has {name} beside full weights, and nothing says whether they include it. If they are its "
+            f"base, merge it with --adapter {label}. If it is merged already, move the adapter_* files out.",
+        )
     if "config.json" in names:
         return
-    if "adapter_config.json" in names:
-        raise refusals.lora(label, "it has adapter_config.json and no config.json")
+    if ADAPTER_CONFIG in names:
+        raise InputError("lora", f"{label} is an adapter, where a whole model is needed.")
     refuse_other_formats(location)
     advice = "Give the folder that save_pretrained() wrote, or a Hub id."
-    inner = sorted(name for name in names if os.path.isfile(location.folder / name / "config.json"))
+    configs = ("config.json", ADAPTER_CONFIG)
+    inner = sorted(name for name in names if any(os.path.isfile(location.folder / name / each) for each in configs))
     if "snapshots" in names:
         advice = "It looks like an entry of the Hub cache. Give the model's Hub id, or a folder under snapshots."
     elif inner:
