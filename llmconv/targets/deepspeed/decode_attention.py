@@ -14,11 +14,11 @@ from torch import Tensor
 from llmconv.emulation.attention import alibi_slopes, rotary_terms
 from llmconv.policies.spec import Spec
 
+# The fastest of a sweep on an H200, with heads of 128 and 256, batches of 1 and 8, and 200 and 2,000 tokens.
 PROGRAMS = 1024  # enough to fill a GPU; where there are fewer heads in the batch, each one's keys are cut into parts
 MOST_PARTS = 32
-TILE = 8192  # the bytes of keys, and of values, that a program loads at a time
+TILE = 2048  # the bytes of keys, and of values, that a program loads at a time
 STAGES = 3  # tiles on their way from memory at once
-WARPS = 4
 
 
 class DecodeAttention:
@@ -59,7 +59,7 @@ class DecodeAttention:
             INTERLEAVED=bool(rotary and rotary.interleaved),
             BLOCK=max(1, TILE // (width * qkv.itemsize)),
             STAGES=STAGES,
-            num_warps=WARPS,
+            num_warps=1,
         )
         _join_parts[(heads,)](sums, tops, totals, context, parts, SIZE=spec.head_dim, WIDTH=width, PARTS=MOST_PARTS)
         return context
