@@ -1,0 +1,41 @@
+"""docs/families.md says what the targets do."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import llmconv
+from llmconv.options import TARGET_OPTIONS
+from llmconv.policies import MODEL_TYPES, families, policy_for
+from llmconv.targets.planning import fit_of
+from tests import tiny
+
+MANUAL = (Path(__file__).parents[2] / "docs/families.md").read_text()
+COLUMNS = ("nxd", "neuron", "deepspeed")
+ROWS = re.findall(r"^\| `(\w+)` \|[^|]*\|([^|]*)\|([^|]*)\|([^|]*)\|$", MANUAL.partition("\n## ")[0], re.MULTILINE)[1:]
+
+
+def served(target, family):
+    """The table's cell, less any footnote."""
+    try:
+        fit = fit_of(family, policy_for(family).describe(tiny.config(family)), TARGET_OPTIONS[target](dtype="f16"))
+    except llmconv.UnsupportedError:
+        return "No"
+    name = re.fullmatch(r"(?:Neuron)?(\w+?)For\w+", fit.runtime_class)[1] if fit.runtime_class else "Yes"
+    return name + (", up to its window" if fit.max_length == tiny.WINDOW else "")
+
+
+def test_the_table_has_every_family_once():
+    assert sorted(row[0] for row in ROWS) == sorted(MODEL_TYPES)
+
+
+@pytest.mark.parametrize("row", ROWS, ids=[row[0] for row in ROWS])
+def test_the_table_is_what_the_targets_answer_and_what_the_suite_runs(row):
+    family, *cells = row
+    assert [cell.strip() for cell in cells] == [served(target, family) for target in COLUMNS]
+    assert [cell.strip() != "No" for cell in cells] == [(target, family) in tiny.PAIRS for target in COLUMNS]
+
+
+def test_no_family_file_is_over_100_lines():
+    assert max(len(path.read_text().splitlines()) for path in Path(families.__file__).parent.glob("*.py")) <= 100
