@@ -42,7 +42,7 @@ def worker(long_lived, monkeypatch):
 
 
 def convert(tmp_path, family, config=None, **settings):
-    config = config or ({"window_size": 256} if family == "gpt_neo" else {})
+    config = config or {"gpt_neo": {"window_size": 256}, "ministral": {"sliding_window": 256}}.get(family, {})
     source = tiny.save(tmp_path / "source", family, **config)
     settings = {"tp": 2, "amp": "f32", "n_positions": 160, "batch_size": 2, "check": "graph"} | settings
     return llmconv.to_neuron(source, output=tmp_path / "artifact", **settings)
@@ -101,7 +101,8 @@ def readme_lines(artifact):
 
 
 def run_the_readme(tmp_path, worker):
-    code = f"import os\nos.chdir({str(tmp_path / 'artifact')!r})\n{readme_lines(tmp_path / 'artifact')}"
+    artifact = tmp_path / "artifact"
+    code = f"import os, sys\ndel sys.argv[1:]\nos.chdir({str(artifact)!r})\n{readme_lines(artifact)}"
     worker.ask("interpret", 300, code=f"{code}\nos.chdir({str(worker.scratch)!r})", intended_mask=False)
     return LibraryEngine(worker, {}).play(RUN, lambda units: None)
 
