@@ -75,4 +75,6 @@ def _blocks(output: Output) -> Iterator[Tensor]:
     if tensor.shape != output.value.shape:
         raise ValueError(f"{output.name} was planned as {output.value.shape}, and came out as {tuple(tensor.shape)}.")
     rows = torch.atleast_1d(tensor)
-    return map(output.cast, rows.split(max(1, BLOCK_BYTES * len(rows) // output.size)) if output.size else ())
+    blocks = rows.split(max(1, BLOCK_BYTES * len(rows) // output.size)) if output.size else ()
+    as_stored = rows.dtype == output.dtype and rows.is_contiguous() and not output.value.computed
+    return iter(blocks) if as_stored else map(output.cast, blocks)

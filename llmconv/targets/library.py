@@ -62,6 +62,7 @@ class Library(RealRuntime):
     """A runtime whose worker answers `LibraryEngine`, and whose graphs take `options.batch_size` rows."""
 
     cpu_title: str  # of the progress bar of a graph check
+    shortest_prompt = 1
 
     @abstractmethod
     def engine(self, level: Level, folder: Path, options: Any) -> AbstractContextManager[LibraryEngine]:
@@ -85,4 +86,5 @@ class Library(RealRuntime):
             advice = "To run the artifact without Neuron cores, use --backend emulator."
             raise MachineError("no-neuron", f"{obstacle} {advice}")
         with self.engine("device", folder, options) as engine:
-            return greedy(CpuBackend(engine, spec), folder, options, ids, count, rows=options.batch_size)
+            backend = CpuBackend(engine, spec, shortest_prompt=self.shortest_prompt)
+            return greedy(backend, folder, options, ids, count, rows=options.batch_size)

@@ -42,8 +42,8 @@ class NxdClass:
         return f"neuronx_distributed_inference.models.{self.model_type}.modeling_{self.model_type}"
 
     def is_built_like(self, spec: Spec) -> bool:
-        """Whether it has experts, and norms on queries and keys, just where the model does."""
-        return all((part in self.features) == (part in spec.features()) for part in ("experts", "qk_norm"))
+        """Whether it has a gate, experts, and norms on queries and keys just where the model does."""
+        return not (self.features ^ spec.features()) & {"gated", "experts", "qk_norm"}
 
     def biases_for(self, spec: Spec) -> frozenset[str]:
         """The biases that it needs in order to hold the model's. Llama has one switch for all four in attention."""

@@ -25,7 +25,9 @@ def neuron_settings(options: NxdOptions) -> dict[str, Any]:
 
 def configs(model_class: NxdClass, spec: Spec, options: NxdOptions, token_ids: dict[str, Any]) -> dict[str, Any]:
     """Both files, by name. vLLM builds the model from the first, and the library alone from the second."""
-    model, settings = _model(model_class, spec) | {"pad_token_id": None} | token_ids, neuron_settings(options)
+    # The library pads prompts with this token, so it must be one: older configs have -1. For null it takes 0.
+    padding = {"pad_token_id": pad if (pad := token_ids.get("pad_token_id")) in range(spec.vocab) else None}
+    model, settings = _model(model_class, spec) | token_ids | padding, neuron_settings(options)
     outputs = {"output_attentions": False, "output_hidden_states": False}
     return {
         CONFIG: model | {"torch_dtype": settings["torch_dtype"]},

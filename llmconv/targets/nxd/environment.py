@@ -109,7 +109,7 @@ def local_cores() -> int:
 
 def chip_to_compile_for(instance: str | None) -> Chip | None:
     """The named instance's, or else the one that the SDK's own variable names, or else this machine's."""
-    if instance:
+    if instance in INSTANCES:
         return INSTANCES[instance].chip
     chips = {each.chip.platform: each.chip for each in INSTANCES.values()}
     return chips.get(os.environ.get(PLATFORM_VARIABLE, "")) or local_chip()

@@ -36,8 +36,8 @@ def describe_foreign(folder: Path, source: Source, given: Mapping[str, Any]) -> 
     if switched_on := saved.switched_on():
         raise InputError(
             "cannot-check",
-            f"{folder} was sharded with {', '.join(switched_on)}, and llmconv checks only the default layout. "
-            "Shard it again without, or convert the source with `llmconv nxd`.",
+            f"{folder} was sharded with {', '.join(switched_on)} set, and llmconv checks only the defaults of those. "
+            "Shard it again without them, or convert the source with `llmconv nxd`.",
         )
     options = _options(folder, saved, given)
     if options.max_length > (spec.max_positions or options.max_length):

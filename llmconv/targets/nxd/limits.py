@@ -15,6 +15,8 @@ FEATURES = _BY_LENGTH.union(rewrites.FOLDED_BY_AS_LLAMA, *(model_class.features 
 def choose_class(spec: Spec) -> NxdClass:
     """The class that computes the most of the model with the fewest changes. Raises `CannotCompute` if none does."""
     built = [model_class for model_class in WRITTEN if model_class.is_built_like(spec)]
+    if not built:
+        raise CannotCompute("NxD Inference has no class for a model whose MLP has no gate.")
     able = [model_class for model_class in built if not lacking(model_class, spec)]
     if not able:
         lacked = " or ".join(map(in_words, lacking(built[0], spec)))

@@ -18,7 +18,9 @@ MUST_STAY_OFF: dict[str, object] = {
     **dict.fromkeys(("enable_fused_speculation", "is_eagle_draft", "flash_decoding_enabled"), False),
     **dict.fromkeys(("lora_config", "capacity_factor", "padded_hidden_size", "padded_intermediate_size"), None),
     **dict.fromkeys(("cp_degree", "mlp_cp_degree", "attention_dp_degree", "pp_degree", "ep_degree"), 1),
-    "moe_ep_degree": 1,
+    **dict.fromkeys(("qk_layernorm", "early_expert_affinity_modulation"), False),
+    **{f"{part}_clamp_{side}_limit": None for part in ("gate", "up") for side in ("lower", "upper")},
+    **{"moe_ep_degree": 1, "glu_mlp": True, "glu_type": "glu", "hidden_act_scaling_factor": 1, "hidden_act_bias": 0},
 }
 _SHAPE = (
     *("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "hidden_act"),
@@ -82,6 +84,8 @@ def computed_spec(model_class: NxdClass, fields: dict[str, Any], path: Path) -> 
         raise rejected(path, "it would act on attention_chunk_size, or fail on a sliding_window of one token")
     with artifact_faults():
         spec = spec_of(read, path)
+    if (fields.get("pad_token_id") or 0) < 0:
+        raise rejected(path, "it pads prompts with pad_token_id, which must not be negative")
 
     biases = set(model_class.biases)
     if "biases=o" in features and fields.get("attention_bias"):

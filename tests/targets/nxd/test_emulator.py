@@ -97,6 +97,7 @@ def test_a_fault_in_a_rank_file_is_placed(family, change, place, words, sound, t
         ("neuron_config.json", {"neuron_config": {"fused_qkv": True}}, "unloadable", "fused_qkv, which must stay off"),
         ("neuron_config.json", {"output_attentions": "absent"}, "unloadable", "needs output_attentions"),
         ("neuron_config.json", {"head_dim": None}, "unloadable", "head_dim is None"),
+        ("neuron_config.json", {"pad_token_id": -1}, "unloadable", "must not be negative"),
         ("neuron_config.json", {"fused_spec_config": {}}, "unloadable", "speculation"),
         ("neuron_config.json", {"architectures": ["Gemma3ForCausalLM"]}, "unloadable", "no class"),
         ("config.json", {"rope_theta": 5e5}, "vllm-config-differs", "another model"),

@@ -1,6 +1,7 @@
 """Which class a model gets, what is refused, and the instances that it fits."""
 
 import json
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import pytest
 import llmconv
 from llmconv.targets.nxd.costs import core_bytes, sizing
 from llmconv.targets.nxd.options import NxdOptions
+from tests.converting import configure
 from tests.targets.neuron.specs import LLAMA_7B, LLAMA_70B
 from tests.targets.nxd.models import settings_for
 
@@ -49,6 +51,7 @@ def test_the_class_is_one_that_computes_the_model(family, settings, architecture
         ("mixtral", {}, {"degree": 3}, "divide the hidden size, 64"),
         ("mistral", {"sliding_window": 1}, {}, "window of one token"),
         ("olmo", {"clip_qkv": 8.0}, {}, "clipped"),
+        ("starcoder2", {}, {}, "whose MLP has no gate"),
         ("gpt2", {}, {}, "Use `llmconv neuron` or `llmconv deepspeed`"),
         ("llama", {}, {"instance": "trn2.3xlarge", "degree": 8}, "not among its degrees, 1, 2, 4"),
     ],
@@ -63,6 +66,13 @@ def test_a_window_that_no_row_reaches_is_not_written(family, settings, length, t
     report = convert(tiny_source(family, vocab_size=72, **settings), "nxd", 2, length=length)
     assert report.verdict == "pass"
     assert json.loads(Path(report.artifact, "neuron_config.json").read_text())["sliding_window"] is None
+
+
+def test_a_padding_token_that_the_library_cannot_look_up_is_not_written(tiny_source, convert, tmp_path):
+    source = configure(shutil.copytree(tiny_source("llama"), tmp_path / "source"), pad_token_id=-1)
+    (source / "generation_config.json").unlink()
+    folder = Path(convert(source, "nxd", length=16).artifact)
+    assert json.loads((folder / "neuron_config.json").read_text())["pad_token_id"] is None
 
 
 def test_memory_is_the_weights_and_the_cache():

@@ -16,10 +16,11 @@ from llmconv.release.verify import verify
 from llmconv.targets.library import LibraryEngine
 from llmconv.targets.nxd import environment
 from llmconv.targets.nxd.classes import LLAMA, QWEN2
+from llmconv.targets.nxd.loading import Recipe
 from llmconv.targets.nxd.runtime import NxdLibrary, load_on_cpu
 from llmconv.targets.runtime import Machine
 from tests import tiny
-from tests.converting import GOLDEN, codes, messages, rows_alone
+from tests.converting import GOLDEN, codes, messages, random_rows, rows_alone
 from tests.targets.nxd.models import FAMILIES, settings_for, source_of
 
 PYTHON = Machine().python("nxd")
@@ -76,6 +77,22 @@ def test_the_worker_refuses_what_the_loader_would_pass(change, words, tiny_sourc
     save_file(tensors, path)
     with pytest.raises(llmconv.ArtifactError, match=words):
         load_on_cpu(worker, Path(report.artifact), report.options)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_config_json_gives_the_same_model_when_read_as_vllm_reads_it(family, convert, worker, monkeypatch):
+    def by_transformers(self, folder):
+        return (
+            f"{self._import()}from neuronx_distributed_inference.utils.hf_adapter import load_pretrained_config\n"
+            f"settings = Model.get_neuron_config_cls()(**{self.settings!r})\n"
+            f"config = Model.get_config_cls()(settings, load_config=load_pretrained_config({folder!r}))\n"
+        )
+
+    source, (ids, mask) = GOLDEN / "nxd" / f"run_{family}", random_rows(20, vocab=37)
+    report = convert(source, "nxd", 2, "f32", 24, "none")
+    monkeypatch.setattr(Recipe, "opening", by_transformers)
+    found = LibraryEngine(worker, load_on_cpu(worker, Path(report.artifact), report.options)).step(ids, mask, True)
+    torch.testing.assert_close(found[..., :37], rows_alone(source, ids, mask)[:, -1:], rtol=0, atol=1e-4)
 
 
 def test_after_one_token_the_library_gives_the_logits_of_its_padding(tiny_source, convert, worker):
