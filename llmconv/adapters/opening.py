@@ -3,18 +3,17 @@
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from llmconv.adapters.folder import AdapterFolder, GivenAdapter, open_adapter
-from llmconv.errors import InputError, LlmconvError, MachineError
+from llmconv.adapters.side_files import own_tokenizer, with_side_files
+from llmconv.errors import InputError, MachineError
 from llmconv.paths import Where
-from llmconv.report import Finding, TokenizerOrigin
+from llmconv.report import Finding
 from llmconv.source.adapter import read_factor
-from llmconv.source.assets import collect_assets, is_licence
-from llmconv.source.card import CARD, source_licence
 from llmconv.source.checkpoint import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -22,20 +21,13 @@ from llmconv.source.checkpoint import (
     open_checkpoint,
     short_name,
 )
-from llmconv.source.config import parse_config, read_json
 from llmconv.source.files import quote
-from llmconv.source.generation import GENERATION_CONFIG, TOKEN_IDS, read_generation
 from llmconv.source.location import Location, locate
-from llmconv.source.tokenizer import GivenTokenizer, source_tokenizer
+from llmconv.source.tokenizer import GivenTokenizer
 
 _ADAPTER_FILES = frozenset({ADAPTER_CONFIG, *ADAPTER_WEIGHTS})
 _FULL_WEIGHTS = re.compile(r"(pytorch_)?model\b.*\.(safetensors|bin|json)")
 _OTHER_BASE = "To use another copy of the base, give that as MODEL, and the adapter with --adapter."
-# Trainers change these entries of a config as they load a model, and the adapter's weights say what matters of them.
-_INCIDENTAL = {
-    *("_name_or_path", "architectures", "transformers_version", "dtype", "use_cache", "quantization_config"),
-    *("vocab_size", "tie_word_embeddings", "pretraining_tp", *TOKEN_IDS),
-}
 
 
 def open_adapted(
@@ -54,7 +46,7 @@ def open_adapted(
                 "bad-option", f"{location.label} is an adapter itself. Give the base as MODEL, or leave out --adapter."
             )
         found = open_adapter(model, location.commit or revision)
-        chosen = tokenizer or _own_tokenizer(found)
+        chosen = tokenizer or own_tokenizer(found.location)
         with _named_base(found) as named:
             base = open_checkpoint(named, tokenizer=chosen, **keywords)
         return _with_adapter(base, found, tokenizer)
@@ -64,7 +56,7 @@ def open_adapted(
     given = open_adapter(adapter)
     if given.location.label == location.label:  # so the user says that the weights beside it are its base
         location = replace(location, names=location.names - _ADAPTER_FILES)
-    base = open_checkpoint(location, tokenizer=tokenizer or _own_tokenizer(given), **keywords)
+    base = open_checkpoint(location, tokenizer=tokenizer or own_tokenizer(given.location), **keywords)
     base.findings += _other_base(location, given)
     return _with_adapter(base, given, tokenizer)
 
@@ -112,37 +104,17 @@ def _named_base(adapter: AdapterFolder) -> Iterator[Location]:
         raise type(error)(error.code, f"{path} names the base {quote(name)}. {error} {_OTHER_BASE}") from error
 
 
-def _own_tokenizer(adapter: AdapterFolder) -> TokenizerOrigin | None:
-    location = adapter.location
-    has_one = source_tokenizer(location, {}).vocabularies
-    return TokenizerOrigin(location=location.label, revision=location.commit) if has_one else None
-
-
 def _with_adapter(base: Checkpoint, adapter: AdapterFolder, tokenizer: GivenTokenizer | None) -> Checkpoint:
     from llmconv.adapters.fitting import fitted  # which imports transformers' models
 
-    location, checkpoint = adapter.location, fitted(base, adapter)
-    names = [name for name in location.names if is_licence(name) or name == GENERATION_CONFIG]
-    location.fetch([*names, *location.names & {"config.json", CARD}])
-    assets, findings = collect_assets(location.folder, names)
-    generation = base.generation
-    if GENERATION_CONFIG in assets:
-        generation = read_generation(location.folder, assets[GENERATION_CONFIG], base.raw_config, base.config)
-        findings += generation.findings
-    licences = [path for path in assets.values() if is_licence(path.name)]
-    findings += _other_terms(base, location.folder, licences)
-    findings += [*_untrained(checkpoint, adapter), *_other_config(base, location)]
-    if tokenizer is None:
-        findings += _partial_tokenizer(location)
+    checkpoint = with_side_files(fitted(base, adapter), adapter.location, tokenizer_given=tokenizer is not None)
     # The adapter's own tokenizer moves with the adapter, so only one from --tokenizer is recorded.
     identity = {"adapter": adapter.identity, "tokenizer": base.identity.tokenizer if tokenizer else None}
     return replace(
         checkpoint,
-        name=short_name(location),
+        name=short_name(adapter.location),
         identity=base.identity.model_copy(update=identity),
-        findings=base.findings + findings,
-        assets=[*base.assets, *(path for path in licences if all(path.name != own.name for own in base.assets))],
-        generation=generation,
+        findings=[*checkpoint.findings, *_untrained(checkpoint, adapter)],
         _stamps=base._stamps | adapter.stamps,
     )
 
@@ -161,19 +133,6 @@ def _other_base(base: Location, adapter: AdapterFolder) -> Iterator[Finding]:
     )
 
 
-def _other_terms(base: Checkpoint, folder: Path, licences: list[Path]) -> Iterator[Finding]:
-    for path in licences:
-        if any(each.name == path.name and each.read_bytes() != path.read_bytes() for each in base.assets):
-            message = (
-                f"The adapter's {path.name} was not copied, since the base has another of that name. "
-                "To carry both, rename the adapter's to ADAPTER-LICENSE."
-            )
-            yield Finding(code="asset-skipped", severity="warning", message=message)
-    if (own := source_licence(folder)[0].get("license")) and own != (base.identity.licence or {}).get("license"):
-        message = f"The artifact's model card has the base's licence. The adapter's card gives {quote(own)}."
-        yield Finding(code="adapter-licence", severity="info", message=message)
-
-
 def _untrained(checkpoint: Checkpoint, adapter: AdapterFolder) -> Iterator[Finding]:
     loras = checkpoint.adapter.loras if checkpoint.adapter else []
     if loras and not any(read_factor(lora.b).any() and read_factor(lora.a).any() for lora in loras):
@@ -182,28 +141,3 @@ def _untrained(checkpoint: Checkpoint, adapter: AdapterFolder) -> Iterator[Findi
             "Check that it was saved from the trained model."
         )
         yield Finding(code="adapter-untrained", severity="warning", message=message)
-
-
-def _other_config(base: Checkpoint, location: Location) -> Iterator[Finding]:
-    if "config.json" not in location.names or location.folder == base.folder:
-        return
-    path = location.folder / "config.json"
-    with suppress(LlmconvError):  # peft does not read this file, so one that is damaged stops nothing
-        own, theirs = parse_config(read_json(path), path).to_dict(), base.config.to_dict()
-        names = [name for name in own if name not in _INCIDENTAL and "drop" not in name]
-        if differing := [name for name in names if own[name] != theirs.get(name, own[name])]:
-            message = (
-                f"{path} differs from the base's in {quote(differing)}. The base's was used, as peft does. "
-                "If the adapter was trained with its own settings, put them in a copy of the base."
-            )
-            yield Finding(code="adapter-config-differs", severity="warning", message=message)
-
-
-def _partial_tokenizer(location: Location) -> Iterator[Finding]:
-    files = source_tokenizer(location, {})
-    if files.paths and not files.vocabularies:
-        message = (
-            f"{location.label} has {', '.join(files.paths)}, but no vocabulary, so the base's tokenizer and chat "
-            "template were used. Save the whole tokenizer there, or give it with --tokenizer."
-        )
-        yield Finding(code="adapter-tokenizer-partial", severity="warning", message=message)

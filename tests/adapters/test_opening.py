@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 from huggingface_hub import constants
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, GenerationConfig
+from transformers.trainer_utils import align_special_tokens
 
 import llmconv
 from llmconv.cli import main
@@ -46,6 +47,18 @@ def test_the_adapters_own_tokenizer_template_and_stop_token(chat_base, tmp_path,
 
     overruled = convert(tmp_path / "moved", "deepspeed", tokenizer=chat_base, check="none")
     assert "<new0>" not in AutoTokenizer.from_pretrained(overruled.artifact).get_vocab()
+
+
+@pytest.mark.parametrize("target", ["neuron", "hf"])
+def test_a_new_end_token_stops_generation_as_it_did_in_training(chat_base, tmp_path, convert, target):
+    tokenizer, model = AutoTokenizer.from_pretrained(chat_base), adapt(chat_base, tmp_path / "lora").get_base_model()
+    tokenizer.add_special_tokens({"eos_token": "<|end|>"})
+    tokenizer.save_pretrained(tmp_path / "lora")
+    align_special_tokens(model, tokenizer)  # as Trainer does
+    report = convert(tmp_path / "lora", target, length=48)
+    assert report.verdict == "pass" and "stop-token-added" in codes(report), messages(report)
+    stops = GenerationConfig.from_pretrained(report.artifact).eos_token_id
+    assert len(stops) == 2 and stops == sorted(model.generation_config.eos_token_id)
 
 
 def test_without_a_whole_tokenizer_of_its_own_it_gets_the_bases(chat_base, tmp_path, convert):

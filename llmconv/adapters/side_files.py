@@ -1,0 +1,105 @@
+"""What lies beside an adapter's weights: its tokenizer, generation settings, licences, and a trainer's config.json."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from llmconv.errors import LlmconvError
+from llmconv.report import Finding, TokenizerOrigin
+from llmconv.source.assets import collect_assets, is_licence
+from llmconv.source.card import CARD, source_licence
+from llmconv.source.checkpoint import Checkpoint
+from llmconv.source.config import parse_config, read_json
+from llmconv.source.files import quote
+from llmconv.source.generation import GENERATION_CONFIG, TOKEN_IDS, Generation, read_generation
+from llmconv.source.location import Location
+from llmconv.source.tokenizer import source_tokenizer
+
+# Trainers change these entries of a config as they load a model, and the adapter's weights say what matters of them.
+_INCIDENTAL = {
+    *("_name_or_path", "architectures", "transformers_version", "dtype", "use_cache", "quantization_config"),
+    *("vocab_size", "tie_word_embeddings", "pretraining_tp", *TOKEN_IDS),
+}
+
+
+def own_tokenizer(location: Location) -> TokenizerOrigin | None:
+    """The adapter's place, if it has a tokenizer."""
+    has_one = source_tokenizer(location, {}).vocabularies
+    return TokenizerOrigin(location=location.label, revision=location.commit) if has_one else None
+
+
+def with_side_files(base: Checkpoint, location: Location, *, tokenizer_given: bool) -> Checkpoint:
+    """Adds the generation settings and licences of the adapter at `location`, and says what of it goes unused."""
+    names = [name for name in location.names if is_licence(name) or name == GENERATION_CONFIG]
+    location.fetch([*names, *location.names & {"config.json", CARD}])
+    assets, findings = collect_assets(location.folder, names)
+    generation = replace(base.generation, findings=[])
+    if GENERATION_CONFIG in assets:
+        generation = read_generation(location.folder, assets[GENERATION_CONFIG], base.raw_config, base.config)
+    elif not tokenizer_given and own_tokenizer(location):
+        generation = _stopping_at_end_token(base, generation)
+    licences = [path for path in assets.values() if is_licence(path.name)]
+    findings += [*generation.findings, *_other_terms(base, location.folder, licences), *_other_config(base, location)]
+    if not tokenizer_given:
+        findings += _partial_tokenizer(location)
+    added = [path for path in licences if all(path.name != each.name for each in base.assets)]
+    return replace(base, findings=base.findings + findings, assets=base.assets + added, generation=generation)
+
+
+def _stopping_at_end_token(checkpoint: Checkpoint, generation: Generation) -> Generation:
+    """transformers' Trainer makes the tokenizer's end token a stop token, in settings that peft does not save."""
+    tokenizer = checkpoint.tokenizer()
+    end = None if tokenizer is None else tokenizer.eos_token_id
+    if tokenizer is None or end is None or end in generation.stop_tokens:
+        return generation
+    stops = {"eos_token_id": sorted([*generation.stop_tokens, end])}
+    message = (
+        f"The adapter's tokenizer ends text with {quote(tokenizer.eos_token)}, at which the base does not stop, so it "
+        f"was added to the stop tokens. To choose them yourself, put a {GENERATION_CONFIG} beside the adapter."
+    )
+    return replace(
+        generation,
+        settings=generation.settings | stops,
+        content=json.dumps(json.loads(generation.content) | stops, indent=2).encode(),
+        findings=[Finding(code="stop-token-added", severity="info", message=message)],
+    )
+
+
+def _other_terms(base: Checkpoint, folder: Path, licences: list[Path]) -> Iterator[Finding]:
+    for path in licences:
+        if any(each.name == path.name and each.read_bytes() != path.read_bytes() for each in base.assets):
+            message = (
+                f"The adapter's {path.name} was not copied, since the base has another of that name. "
+                "To carry both, rename the adapter's to ADAPTER-LICENSE."
+            )
+            yield Finding(code="asset-skipped", severity="warning", message=message)
+    if (own := source_licence(folder)[0].get("license")) and own != (base.identity.licence or {}).get("license"):
+        message = f"The artifact's model card has the base's licence. The adapter's card gives {quote(own)}."
+        yield Finding(code="adapter-licence", severity="info", message=message)
+
+
+def _other_config(base: Checkpoint, location: Location) -> Iterator[Finding]:
+    if "config.json" not in location.names or location.folder == base.folder:
+        return
+    path = location.folder / "config.json"
+    with suppress(LlmconvError):  # peft does not read this file, so one that is damaged stops nothing
+        own, theirs = parse_config(read_json(path), path).to_dict(), base.config.to_dict()
+        names = [name for name in own if name not in _INCIDENTAL and "drop" not in name]
+        if differing := [name for name in names if own[name] != theirs.get(name, own[name])]:
+            message = (
+                f"{path} differs from the base's in {quote(differing)}. The base's was used, as peft does. "
+                "If the adapter was trained with its own settings, put them in a copy of the base."
+            )
+            yield Finding(code="adapter-config-differs", severity="warning", message=message)
+
+
+def _partial_tokenizer(location: Location) -> Iterator[Finding]:
+    files = source_tokenizer(location, {})
+    if files.paths and not files.vocabularies:
+        message = (
+            f"{location.label} has {', '.join(files.paths)}, but no vocabulary, so the base's tokenizer and chat "
+            "template were used. Save the whole tokenizer there, or give it with --tokenizer."
+        )
+        yield Finding(code="adapter-tokenizer-partial", severity="warning", message=message)
