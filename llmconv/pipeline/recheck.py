@@ -57,11 +57,8 @@ def recheck(
     else:
         options = _recorded_options(folder, manifest, given)
         model = _recorded_source(manifest) if source is None else (source, revision)
-        extras = {
-            "adapter": adapter or manifest.source.adapter,
-            "tokenizer": tokenizer or _recorded_tokenizer(manifest),
-        }
-        opened = open_for(target_named(options.target), *model, **extras)
+        own_adapter, own_tokenizer = adapter or manifest.source.adapter, tokenizer or _recorded_tokenizer(manifest)
+        opened = open_for(target_named(options.target), *model, adapter=own_adapter, tokenizer=own_tokenizer)
         findings = digest_findings(folder, manifest)
     try:
         if manifest is None:

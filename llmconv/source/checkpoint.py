@@ -174,10 +174,10 @@ def _refuse_other_things(location: Location) -> None:
         if name in names and not (name == MANIFEST and _is_standard_artifact(location)):
             raise refusals.converted(label, name)
     # transformers applies an adapter that lies beside full weights, so those weights alone may be another model.
-    if "config.json" in names and (name := next((name for name in ADAPTER_WEIGHTS if name in names), None)):
+    if "config.json" in names and (beside := sorted(names.intersection(ADAPTER_WEIGHTS))):
         raise InputError(
             "lora",
-            f"{label} has {name} beside full weights, and nothing says whether they include it. If they are its "
+            f"{label} has {beside[0]} beside full weights, and nothing says whether they include it. If they are its "
             f"base, merge it with --adapter {label}. If it is merged already, move the adapter_* files out.",
         )
     if "config.json" in names:
