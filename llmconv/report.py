@@ -56,6 +56,7 @@ class TokenizerOrigin(BaseModel):
 
     location: str  # a Hub id, or a folder's absolute path
     revision: str | None = None  # the commit, for a Hub id
+    sha256: dict[str, str] = {}  # of each of its files; a conversion fills it in
 
 
 class AdapterIdentity(BaseModel):

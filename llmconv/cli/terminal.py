@@ -136,7 +136,7 @@ def _row(label: str, text: str) -> None:
 
 def _wrapped(text: str, indent: int) -> str:
     """Logs keep whole lines, so that they can be searched."""
-    if not sys.stdout.isatty():
+    if not (sys.stdout and sys.stdout.isatty()):
         return one_line(text)
     width = max(40, min(shutil.get_terminal_size().columns, 120) - indent)
     lines = textwrap.wrap(one_line(text), width, break_long_words=False, break_on_hyphens=False)

@@ -51,7 +51,8 @@ def _other_making(manifest: Manifest, identity: SourceIdentity, repair: bool) ->
         return "it was made from a source with another config.json"
     if (manifest.source.adapter is None) != (identity.adapter is None):
         return f"it was made with{'out' if identity.adapter else ''} an adapter"
-    if manifest.source.tokenizer != identity.tokenizer:
+    old, new = (each and (each.location, each.revision) for each in (manifest.source.tokenizer, identity.tokenizer))
+    if old != new:
         return "it was made with another --tokenizer"
     if manifest.source.licence not in (None, identity.licence):
         return "the licence in the source's model card has changed"
@@ -83,9 +84,14 @@ def _other_content(folder: Path, manifest: Manifest, source: AnySource, plan: Pl
     if manifest.source.sha256:  # which the first release did not record
         with progress.step("Hashing the source"), hashing(source.checkpoint) as identity:
             old, new = manifest.source, identity()
-        adapters = [each.adapter.sha256 if each.adapter else {} for each in (old, new)]
-        if changed := _changed_files("adapter", *adapters) or _changed_files("source", old.sha256, new.sha256):
-            return changed
+        owners = {
+            "adapter": (old.adapter, new.adapter),
+            "tokenizer": (old.tokenizer, new.tokenizer),
+            "source": (old, new),
+        }
+        for owner, pair in owners.items():
+            if changed := _changed_files(owner, *(each.sha256 if each else {} for each in pair)):
+                return changed
     if findings := digest_findings(folder, manifest):
         return f"it is damaged: {findings[0].message.partition('. ')[0]}"
     try:

@@ -16,11 +16,15 @@ def hashing(checkpoint: Checkpoint) -> Iterator[Callable[[], SourceIdentity]]:
         digests = _start(thread, checkpoint.folder, checkpoint.files(), checkpoint.listed_sha256)
         adapter = checkpoint.adapter.location if checkpoint.adapter else None
         adapter_digests = _start(thread, adapter.folder, checkpoint.files(), adapter.sha256) if adapter else dict
+        tokenizer = checkpoint.tokenizer_files
+        tokenizer_digests = _start(thread, tokenizer.folder, tokenizer.paths.values(), {}) if tokenizer.origin else dict
 
         def identity() -> SourceIdentity:
             found = checkpoint.identity.model_copy(update={"sha256": digests()})
             if found.adapter:
                 found.adapter = found.adapter.model_copy(update={"sha256": adapter_digests()})
+            if found.tokenizer:
+                found.tokenizer = found.tokenizer.model_copy(update={"sha256": tokenizer_digests()})
             checkpoint.check_unchanged()
             return found
 

@@ -1,5 +1,6 @@
 """Every kind of tokenizer reaches the artifact whole, under every version of transformers that its README allows."""
 
+import hashlib
 import json
 import subprocess
 
@@ -154,9 +155,9 @@ def test_the_tokenizer_may_come_from_elsewhere(target, convert, tmp_path):
     report = convert(source, target, length=16, tokenizer=other)
     assert report.verdict == "pass" and described(report.artifact) == described(other)
     assert not (tmp_path / "artifact0" / "spiece.model").exists()
-    assert json.loads((tmp_path / "artifact0" / "llmconv.json").read_text())["source"]["tokenizer"]["location"] == str(
-        other
-    )
+    recorded = json.loads((tmp_path / "artifact0" / "llmconv.json").read_text())["source"]["tokenizer"]
+    digest = hashlib.sha256((other / "tokenizer.json").read_bytes()).hexdigest()
+    assert (recorded["location"], recorded["sha256"]["tokenizer.json"]) == (str(other), digest)
     assert llmconv.check(report.artifact, check="emulator").verdict == "pass"
 
     moved = other.rename(tmp_path / "moved")
