@@ -71,11 +71,19 @@ def class_of(fields: dict[str, Any], path: Path) -> NxdClass:
 
 
 def computed_spec(model_class: NxdClass, fields: dict[str, Any], path: Path) -> Spec:
-    """What the class computes from these fields. It reads only those that belong to its features."""
+    """What the class computes from these fields. It reads only those that belong to its features.
+
+    Those are parsed as a Mistral's or a Mixtral's config, which has a place for them all and limits their sizes.
+    """
     features = model_class.features
     read = {key: fields[key] for key in _SHAPE if key in fields}
     read |= {"model_type": "mistral", "intermediate_size": _count(fields, model_class.width_key, path)}
     read["sliding_window"] = fields.get("sliding_window") if "window" in features else None
+    if model_class.experts_key:
+        experts, chosen = (_count(fields, key, path) for key in (model_class.experts_key, "num_experts_per_tok"))
+        if not 2 <= chosen <= experts:
+            raise rejected(path, f"{model_class.name} cannot send each token to {chosen} of {experts} experts")
+        read |= {"model_type": "mixtral", "num_local_experts": experts, "num_experts_per_tok": chosen}
     if "head_dim" in features and "head_dim" in fields:
         read["head_dim"] = _count(fields, "head_dim", path)
     if "rotary.gain" in features:
@@ -95,11 +103,6 @@ def computed_spec(model_class: NxdClass, fields: dict[str, Any], path: Path) -> 
     spec = replace(spec, biases=frozenset(biases), qk_norm="qk_norm" in features, tied=False)
     if f"activation={spec.activation}" not in features:
         raise rejected(path, f"llmconv knows no activation {fields.get('hidden_act')!r} in {model_class.name}")
-    if model_class.experts_key:
-        experts, chosen = (_count(fields, key, path) for key in (model_class.experts_key, "num_experts_per_tok"))
-        if not 2 <= chosen <= experts:
-            raise rejected(path, f"{model_class.name} cannot send each token to {chosen} of {experts} experts")
-        spec = replace(spec, experts=experts, experts_per_token=chosen)
     return spec
 
 

@@ -110,6 +110,12 @@ def test_a_fault_in_a_config_is_named(name, changes, code, words, sound, tmp_pat
     assert code in codes(report, "error") and words in messages(report)
 
 
+def test_a_config_with_experts_past_the_limit_is_refused_at_once(sound, tmp_path):
+    folder = shutil.copytree(sound["mixtral"], tmp_path / "copy")
+    change_json(folder / "neuron_config.json", num_local_experts=5000)
+    assert "num_local_experts is 5000" in messages(llmconv.check(folder, check="emulator"))
+
+
 def test_a_lost_rank_file_is_named(sound, tmp_path):
     folder = shutil.copytree(sound["llama"], tmp_path / "copy")
     (folder / "weights/tp1_sharded_checkpoint.safetensors").unlink()
