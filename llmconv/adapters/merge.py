@@ -84,7 +84,7 @@ def _gains(read: Callable[[], Tensor], lora: Lora) -> Tensor:
     windows = [(inputs, part) if lora.transposed else (part, inputs) for part in _split(outputs, len(inputs))]
     bits = F64_BITS - _carry_bits(len(inputs))
     squares = [_on_grid(block.double().square(), along, bits).sum(along) for block in _blocks(matrix, lora, windows)]
-    lengths = torch.from_numpy(np.sqrt(torch.cat(squares).numpy()))  # correctly rounded, as MKL's root is not
+    lengths = torch.from_numpy(np.sqrt(torch.cat(squares).numpy()))  # numpy's root is correctly rounded
     return (read_factor(lora.magnitude).double() / lengths).float().unsqueeze(along).expand(matrix.shape)
 
 
