@@ -28,7 +28,7 @@ def from_pretrained(folder: Path, **options: Any) -> Any:
     options = {"attn_implementation": None, "experts_implementation": None} | options
     options |= {"trust_remote_code": False, "local_files_only": True, "use_safetensors": True}
     try:
-        with quietly(), _without_offload_notice():
+        with quietly(), _without_notices():
             model, loaded = AutoModelForCausalLM.from_pretrained(
                 folder, dtype="auto", output_loading_info=True, **options
             )
@@ -42,13 +42,18 @@ def from_pretrained(folder: Path, **options: Any) -> Any:
 
 
 @contextmanager
-def _without_offload_notice() -> Iterator[None]:
+def _without_notices() -> Iterator[None]:
+    """Hides transformers' progress bar, and accelerate's warning that weights were offloaded."""
+    from transformers.utils.logging import set_tqdm_hook
+
     logger = logging.getLogger("accelerate.big_modeling")
-    before, logger.disabled = logger.disabled, True
+    disabled, logger.disabled = logger.disabled, True
+    hook = set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
     try:
         yield
     finally:
-        logger.disabled = before
+        set_tqdm_hook(hook)
+        logger.disabled = disabled
 
 
 def raise_if_the_machines(error: Exception) -> None:

@@ -11,8 +11,10 @@ import torch
 from llmconv.report import Place
 from llmconv.source.checkpoint import Checkpoint
 from llmconv.source.leftovers import is_buffer
-from llmconv.source.matching import check_masks, check_names, duplicate, tied_head, wrong_shape
+from llmconv.source.matching import check_masks, check_names, duplicate, incomplete, tied_head, wrong_shape
 from llmconv.source.skeleton import Skeleton
+
+MOST_STACKED = 2**16  # experts' matrices that a checkpoint may hold in stacks, without a key for each
 
 
 class Weight(NamedTuple):
@@ -36,6 +38,10 @@ class Binding:
 def bind(checkpoint: Checkpoint) -> Binding:
     """Raises `InputError` for a tensor that is missing, unknown or of the wrong shape."""
     skeleton = Skeleton(checkpoint.config, torch.float32)
+    # Naming every expert that a config claims could take hours, however small the checkpoint is.
+    stacked = sum(len(tensor) for name, tensor in skeleton.tensors.items() if tensor.dim() == 3 and "expert" in name)
+    if stacked > len(checkpoint.tensors) + MOST_STACKED:
+        raise incomplete(checkpoint, f"has {len(checkpoint.tensors):,} tensors, and config.json implies {stacked:,}.")
     shapes, model = skeleton.shapes, skeleton.model
     keys = _standard_keys(checkpoint, skeleton)
     names = {key: skeleton.name_of(key) for key in shapes}

@@ -17,13 +17,15 @@ from llmconv.source.settings import is_bookkeeping, model_settings
 
 # The names of the rotary base and of the rotated share of a head, where they are not the usual ones.
 _ROPE_NAMES = dict.fromkeys(("gpt_neox", "gpt_neox_japanese"), ("rotary_emb_base", "rotary_pct"))
+_MAMBA_HYBRIDS = ("granitemoehybrid", "zamba", "zamba2")
+_MAMBA_NAMES = {"linear_attention": "mamba", "full_attention": "attention"}
 
 
 def standard_config(source: Checkpoint, architecture: str, dtype: Dtype) -> tuple[dict[str, Any], bool]:
     """The file's content, and whether transformers 4's spelling could say all that the source's does."""
     config = source.config
     plain = {name: value for name, value in source.raw_config.items() if not is_bookkeeping(name)}
-    plain |= {"architectures": [architecture], "model_type": config.model_type}
+    plain["architectures"] = [architecture]
     plain |= dict.fromkeys(("dtype", "torch_dtype"), long_name(TORCH_DTYPES[dtype]))
     plain["tie_word_embeddings"] = bool(getattr(config, "tie_word_embeddings", False))  # their defaults differ
     older = _for_transformers_4(type(config)._decode_special_floats(plain), config)
@@ -35,14 +37,23 @@ def standard_config(source: Checkpoint, architecture: str, dtype: Dtype) -> tupl
 
 def _for_transformers_4(plain: dict[str, Any], config: Any) -> dict[str, Any]:
     """The rope settings have only one spelling in it, since an edit to one of two would be lost."""
+    from transformers import PreTrainedConfig
+
     older = plain | {old: plain[new] for old, new in config.attribute_map.items() if new in plain and "expert" in old}
+    if config.model_type in _MAMBA_HYBRIDS:
+        for name in filter(plain.get, ("layer_types", "layers_block_type")):
+            older[name] = [_MAMBA_NAMES.get(kind, kind) for kind in plain[name]]
+    if config.model_type == "dbrx":  # its inner configs refuse the entries that 5 adds to them
+        added = {*PreTrainedConfig().to_dict(), "hidden_size"}
+        for name in filter(plain.get, config.sub_configs):
+            older[name] = {entry: value for entry, value in plain[name].items() if entry not in added}
     return older | _rope(config) if older.pop("rope_parameters", None) else older
 
 
 def _rope(config: Any) -> dict[str, Any]:
     rope, spelt = dict(config.rope_parameters), {}
     if "rope_theta" not in rope:  # there are settings for each kind of layer
-        if local := rope.get("sliding_attention"):
+        if (local := rope.get("sliding_attention")) and config.model_type.startswith("gemma"):
             spelt["rope_local_base_freq"] = local.get("rope_theta")
         rope = dict(rope.get("full_attention") or {})
     base, share = _ROPE_NAMES.get(config.model_type, ("rope_theta", "partial_rotary_factor"))

@@ -22,7 +22,7 @@ from llmconv.targets.hf import loading
 from llmconv.targets.hf.binding import Binding, bind
 from llmconv.targets.hf.config import standard_config
 from llmconv.targets.hf.files import INDEX, SINGLE
-from llmconv.targets.hf.limits import max_length
+from llmconv.targets.hf.limits import architecture_of, max_length
 from llmconv.targets.hf.options import HfOptions
 from llmconv.text.reader import TextReader
 
@@ -51,7 +51,7 @@ def plan_hf(checkpoint: Checkpoint, options: HfOptions) -> Plan:
         for key, weight in binding.weights.items()
     ]
     files = _files(outputs, options.max_shard_size)
-    architecture = type(loaded.model).__name__
+    architecture = architecture_of(checkpoint.identity.model_type)
     config, portable = standard_config(checkpoint, architecture, options.dtype)
     return Plan(
         options=options,

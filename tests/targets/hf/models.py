@@ -31,7 +31,16 @@ _NAMES_BY_SIZE = {
 }
 SIZES = {name: size for size, names in _NAMES_BY_SIZE.items() for name in names.split()}
 _MAMBA_HEADS = {"mamba_n_heads": 8, "mamba_d_head": 16}
+_SCALED = {"factor": 2.0, "original_max_position_embeddings": 32, "rope_theta": 300.0}
+_LOCAL = {"sliding_attention": {"rope_type": "default", "rope_theta": 5e5}}
+_LONGROPE = {"rope_type": "longrope", "rope_theta": 300.0, "short_factor": [1.5] * 8, "long_factor": [3.0] * 8}
 OWN_SETTINGS = {
+    "llama": {"rope_parameters": _SCALED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}},
+    "qwen2": {"rope_parameters": _SCALED | {"rope_type": "yarn"}},
+    "phi3": {"rope_parameters": _LONGROPE, "original_max_position_embeddings": 32},
+    "olmo3": {"rope_parameters": _LOCAL | {"full_attention": _SCALED | {"rope_type": "yarn", "rope_theta": 5e5}}},
+    "recurrent_gemma": {"attention_window_size": 64},  # transformers 4 applies it only through its cache
+    "xlstm": {"hidden_size": 128, "embedding_dim": 128},
     "bamba": _MAMBA_HEADS | {"attn_layer_indices": [1, 3]},
     "falcon_h1": _MAMBA_HEADS | {"mamba_d_ssm": 128},
     "granitemoehybrid": _MAMBA_HEADS | {"layer_types": ["mamba", "attention"] * 2},
@@ -53,7 +62,10 @@ OWN_SETTINGS = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "zaya": {"num_experts_per_tok": 1},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
-    "gemma3_text": {"layer_types": ["sliding_attention", "full_attention"] * 2},
+    "gemma3_text": {
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "rope_parameters": _LOCAL | {"full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 300.0}},
+    },
 }
 
 
@@ -63,9 +75,10 @@ def config(model_type, **overrides):
     settings = {name: size for name, size in SIZES.items() if name in declared}
     if "kv_lora_rank" in settings:  # latent attention has a key for each head, and derives head_dim
         settings = {name: size for name, size in settings.items() if name != "head_dim"} | {"num_key_value_heads": 4}
+    settings |= OWN_SETTINGS.get(model_type, {}) | overrides
     with quietly():
-        tiny = config_class(**copy.deepcopy(settings | OWN_SETTINGS.get(model_type, {}) | overrides))
-    rope = {} if "rope_parameters" in overrides else getattr(tiny, "rope_parameters", None) or {}
+        tiny = config_class(**copy.deepcopy(settings))
+    rope = {} if "rope_parameters" in settings else getattr(tiny, "rope_parameters", None) or {}
     for each in (rope, *rope.values()):
         if isinstance(each, dict) and each.get("rope_theta"):
             each["rope_theta"] = each["rope_theta"] ** 0.5  # no default, so that a reader which ignores it shows

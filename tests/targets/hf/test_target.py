@@ -78,6 +78,15 @@ def test_weights_that_transformers_ignores_are_dropped_by_name(tmp_path):
     assert warning.code == "weights-dropped" and "mtp.fc.weight" in warning.message
 
 
+@pytest.mark.parametrize(
+    ("model_type", "claim"), [("deepseek_v3", {"n_routed_experts": 10**8}), ("xlstm", {"num_blocks": 10**8})]
+)
+def test_a_config_that_claims_too_much_is_refused_at_once(model_type, claim, tmp_path):
+    forms.edit_config(models.save(tmp_path, model_type), **claim)
+    with pytest.raises(llmconv.InputError, match="00,000,000"):
+        llmconv.to_hf(tmp_path, dry_run=True)
+
+
 YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 32}
 GEMMA = {
     "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 5e5},
@@ -102,6 +111,11 @@ def test_the_config_is_spelt_for_transformers_4_and_means_the_same_in_5(model_ty
     assert not written.keys() & {"rope_parameters", "use_cache", "_name_or_path", "_attn_implementation"}
     assert NEEDS_TRANSFORMERS_5 not in report.limits
     assert torch.equal(loaded(tmp_path / "out")(IDS).logits, loaded(source)(IDS).logits)
+
+
+def test_layer_types_get_their_older_names(tmp_path):
+    llmconv.to_hf(models.save(tmp_path / "source", "granitemoehybrid"), tmp_path / "out", check="none")
+    assert json.loads((tmp_path / "out" / "config.json").read_text())["layer_types"] == ["mamba", "attention"] * 2
 
 
 def test_settings_that_transformers_4_cannot_spell_are_a_stated_limit(tmp_path):
