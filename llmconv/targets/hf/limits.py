@@ -40,5 +40,5 @@ def vet(config: Any) -> None:
         raise UnsupportedError(
             "not-text-only",
             f"config.json has {' and '.join(parts) or 'add_cross_attention'}, so this {config.model_type} is more than "
-            "a text decoder. Save its language model alone, with save_pretrained(), and convert that.",
+            "a text decoder. Save its language model alone, as docs/hf.md shows, and convert that.",
         )

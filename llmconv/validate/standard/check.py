@@ -26,12 +26,12 @@ from llmconv.source.settings import model_settings
 from llmconv.targets.planning import open_files
 from llmconv.text.differences import entry_differences
 from llmconv.validate.artifact import ArtifactUnderTest
-from llmconv.validate.contents import check_contents
+from llmconv.validate.contents import check_contents, text_not_checked
 from llmconv.validate.evaluation import judge_prompts, prompt_results
 from llmconv.validate.judgement import blunt_stages, finding
 from llmconv.validate.options import CheckOptions
 from llmconv.validate.probes import Probe, Texts, build_probes
-from llmconv.validate.service import ServiceTokens, service_tokens
+from llmconv.validate.service import service_tokens
 from llmconv.validate.standard.comparison import MOST_LOGITS, CannotFollow, Comparison
 from llmconv.validate.standard.judgement import judge, layer_figures
 from llmconv.validate.structure import AGAIN
@@ -83,7 +83,8 @@ def check_standard_folder(tested: ArtifactUnderTest, check_options: CheckOptions
     report.stages = [stage.figures() for stage in comparison.stages.values()]
     report.layers = layer_figures(comparison)
     report.thorough = max(probe.ids.shape[1] for probe in probes) >= options.max_length
-    report.not_checked += [*_not_checked(tested, probes, service), *blunt_stages(comparison.stages.values())]
+    report.not_checked += _not_checked(probes, options.max_length)
+    report.not_checked += [*text_not_checked(tested, probes, service), *blunt_stages(comparison.stages.values())]
 
 
 def _check_settings(tested: ArtifactUnderTest) -> Iterator[Finding]:
@@ -135,17 +136,11 @@ def _following(model_type: str, report: Report) -> Iterator[None]:
         ) from error
 
 
-def _not_checked(tested: ArtifactUnderTest, probes: list[Probe], service: ServiceTokens) -> Iterator[str]:
-    longest, limit = max(probe.ids.shape[1] for probe in probes), tested.plan.options.max_length
+def _not_checked(probes: list[Probe], limit: int) -> Iterator[str]:
+    longest = max(probe.ids.shape[1] for probe in probes)
     yield f"{TRAITS.hardware}."
     yield "Decoding from a cache, and padded rows: each probe ran in one forward pass."
     if longest < limit:
         yield f"Anything past {longest} tokens: use --thorough."
     if longest > MOST_LOGITS:
         yield f"In a row of more than {MOST_LOGITS} tokens, the logits of all but that many, evenly spread."
-    if any(probe.prompt_number and probe.ids.shape[1] == limit for probe in probes):
-        yield f"Anything in your prompts past {limit} tokens."
-    if tested.source.checkpoint.tokenizer() is None:
-        yield "Real text: the source has no tokenizer, so the probes were seeded random ids."
-    if service.left_out:
-        yield f"{service.left_out:,} reserved special tokens: to check one, put it in --prompts."

@@ -1,6 +1,6 @@
 """Takes the probes up through the source and the artifact side by side, one stage in memory at a time.
 
-It only measures. `check.py` turns the measurements into findings.
+It only measures. `judgement.py` turns the measurements into findings.
 """
 
 from collections import defaultdict
@@ -16,14 +16,14 @@ from llmconv.reference.modes import jittered
 from llmconv.reference.stepping import Pass, SteppedModel
 from llmconv.report import Place, Precision
 from llmconv.validate.distances import Divergence, centred, relative_error
+from llmconv.validate.layer_check import LEAST_UPDATE
+from llmconv.validate.layerwise import LOGITS_AT_A_TIME
 from llmconv.validate.logic import StageComparison
 from llmconv.validate.probes import Probe
 from llmconv.validate.standard.arithmetic import WideProducts
 
-TOKENS_AT_A_TIME = 1024  # further probes make another sweep
+TOKENS_IN_A_SWEEP = 1024  # further probes make another sweep
 MOST_LOGITS = 512  # positions in a row; a longer one gives logits at evenly spread ones
-LOGITS_AT_A_TIME = 2**24
-LEAST_UPDATE = 2**-6  # of a layer's output; a smaller update's error is all in the rounding of the residual
 NUDGE = 2**-15  # relative: far above rounding, and so small that a layer is linear over it
 JUMP, LEAST_JUMP = 100.0, 1e-3  # a token has changed experts if its noise is this many medians, and this large
 EMBEDDING, HEAD = Place(stage="embedding"), Place(stage="head")
@@ -162,7 +162,7 @@ class Comparison:
 def _groups(probes: list[Probe]) -> list[list[Probe]]:
     groups: list[list[Probe]] = [[]]
     for probe in probes:
-        if groups[-1] and sum(each.ids.numel() for each in (*groups[-1], probe)) > TOKENS_AT_A_TIME:
+        if groups[-1] and sum(each.ids.numel() for each in (*groups[-1], probe)) > TOKENS_IN_A_SWEEP:
             groups.append([])
         groups[-1].append(probe)
     return groups

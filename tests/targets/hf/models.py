@@ -40,7 +40,6 @@ OWN_SETTINGS = {
     "phi3": {"rope_parameters": _LONGROPE, "original_max_position_embeddings": 32},
     "olmo3": {"rope_parameters": _LOCAL | {"full_attention": _SCALED | {"rope_type": "yarn", "rope_theta": 5e5}}},
     "recurrent_gemma": {"attention_window_size": 64},  # transformers 4 applies it only through its cache
-    "xlstm": {"qk_dim_factor": 1.0},
     "bamba": _MAMBA_HEADS | {"attn_layer_indices": [1, 3]},
     "falcon_h1": _MAMBA_HEADS | {"mamba_d_ssm": 128},
     "granitemoehybrid": _MAMBA_HEADS | {"layer_types": ["mamba", "attention"] * 2},

@@ -159,7 +159,7 @@ def test_the_precision_figure_is_that_of_an_ordinary_forward_pass(gemma, tmp_pat
 
 
 def test_thorough_reaches_the_last_position(tmp_path, monkeypatch):
-    monkeypatch.setattr(comparison, "TOKENS_AT_A_TIME", 600)
+    monkeypatch.setattr(comparison, "TOKENS_IN_A_SWEEP", 600)
     source = models.save(tmp_path / "source", "olmo2", max_position_embeddings=520, num_hidden_layers=1)
     report = llmconv.to_hf(source, tmp_path / "out")
     assert not report.thorough and "Anything past 300 tokens: use --thorough." in report.not_checked
