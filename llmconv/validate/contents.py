@@ -1,5 +1,7 @@
 """The checks that run no model, and are the same for every target: the files, the tensors and the text side."""
 
+from collections.abc import Iterator
+
 from llmconv import progress
 from llmconv.convert.plan import Name
 from llmconv.emulation.files import ArtifactFiles
@@ -7,7 +9,9 @@ from llmconv.report import Report
 from llmconv.text.check import TextCheck
 from llmconv.validate.artifact import ArtifactUnderTest
 from llmconv.validate.options import CheckOptions
+from llmconv.validate.probes import Probe
 from llmconv.validate.reuse import EarlierWork
+from llmconv.validate.service import ServiceTokens
 from llmconv.validate.side_files import check_config, check_side_files
 from llmconv.validate.structure import check_tensors
 
@@ -36,3 +40,14 @@ def check_contents(
     report.findings += text.findings
     report.not_checked += text.not_checked
     return right
+
+
+def text_not_checked(tested: ArtifactUnderTest, probes: list[Probe], service: ServiceTokens) -> Iterator[str]:
+    """The text that no probe held."""
+    limit = tested.plan.options.max_length
+    if tested.source.checkpoint.tokenizer() is None:
+        yield "Real text: the source has no tokenizer, so the probes were seeded random ids."
+    if any(probe.prompt_number and probe.ids.shape[1] == limit for probe in probes):
+        yield f"Anything in your prompts past {limit} tokens."
+    if service.left_out:
+        yield f"{service.left_out:,} reserved special tokens: to check one, put it in --prompts."

@@ -17,7 +17,7 @@ from llmconv.targets.planning import open_emulator
 from llmconv.targets.runtime import RealRuntime, Run
 from llmconv.validate.agreement import check_agreement, run_of
 from llmconv.validate.artifact import ArtifactUnderTest
-from llmconv.validate.contents import check_contents
+from llmconv.validate.contents import check_contents, text_not_checked
 from llmconv.validate.evaluation import judge_prompts, prompt_results
 from llmconv.validate.judgement import blunt_stages, finding, judge, layer_figures
 from llmconv.validate.layerwise import LayerwiseComparison
@@ -127,9 +127,7 @@ def _check(
             report.evidence.remove(level)
             message = f"The {level} check was passed over. {error}"
             report.findings.append(Finding(code=f"{level}-cannot-start", severity="info", message=message))
-    report.not_checked += _not_checked(comparison, report.evidence, checkpoint.tokenizer() is not None)
-    if service.left_out:
-        report.not_checked.append(f"{service.left_out:,} reserved special tokens: to check one, put it in --prompts.")
+    report.not_checked += [*_not_checked(comparison, report.evidence), *text_not_checked(tested, probes, service)]
     return measures
 
 
@@ -165,7 +163,7 @@ def _short_table(emulator: Emulator) -> bool:
     return emulator.spec.positions == "learned" and emulator.options.max_length > (emulator.spec.max_positions or 0)
 
 
-def _not_checked(comparison: LayerwiseComparison, evidence: list[Level], has_text: bool) -> Iterator[str]:
+def _not_checked(comparison: LayerwiseComparison, evidence: list[Level]) -> Iterator[str]:
     emulator, options, probes = (
         comparison.emulator,
         comparison.emulator.options,
@@ -193,10 +191,6 @@ def _not_checked(comparison: LayerwiseComparison, evidence: list[Level], has_tex
         yield f"Prompts of more than {traits.longest_prompt:,} tokens, for which the library may pick another kernel."
     if not traits.left_padding:
         yield "Left padding, which this artifact's limits rule out."
-    if not has_text:
-        yield "Real text: the source has no tokenizer, so the probes were seeded random ids."
-    if any(p.prompt_number and p.ids.shape[1] == options.max_length for p in probes):
-        yield f"Anything in your prompts past {options.max_length} tokens."
     yield from blunt_stages(comparison.measures.stages())
 
 
