@@ -15,7 +15,8 @@ from llmconv.source.leftovers import Tensors
 from llmconv.source.skeleton import Skeleton
 from llmconv.source.tensors import StoredTensor
 
-MOST_EXPERTS = 2**11
+MOST_EXPERTS = 2**11  # in one stored stack
+MOST_MATRICES = 2**17  # in all the stacks of a config; one that claims more is refused later, without naming each
 _STACK = re.compile(r"experts\.(gate_up|up|down)_proj$")
 
 
@@ -32,6 +33,8 @@ def unstacked(tensors: Tensors, config: Any) -> tuple[Tensors, list[Finding]]:
     if not any(map(_STACK.search, tensors)):
         return tensors, []
     skeleton = Skeleton(config, torch.float32)
+    if sum(len(stack) for name, stack in skeleton.tensors.items() if _STACK.search(name)) > MOST_MATRICES:
+        return tensors, []
     result: Tensors = {}
     for key, tensor in tensors.items():
         in_memory = skeleton.name_of(key) in skeleton.tensors and not skeleton.is_converted(key)

@@ -82,7 +82,8 @@ def test_weights_that_transformers_ignores_are_dropped_by_name(tmp_path):
     ("model_type", "claim"), [("deepseek_v3", {"n_routed_experts": 10**8}), ("xlstm", {"num_blocks": 10**8})]
 )
 def test_a_config_that_claims_too_much_is_refused_at_once(model_type, claim, tmp_path):
-    forms.edit_config(models.save(tmp_path, model_type), **claim)
+    models.build(model_type).save_pretrained(tmp_path, save_original_format=False)
+    forms.edit_config(tmp_path, **claim)
     with pytest.raises(llmconv.InputError, match="00,000,000"):
         llmconv.to_hf(tmp_path, dry_run=True)
 
