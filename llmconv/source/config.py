@@ -200,6 +200,8 @@ def _model_type(raw: dict[str, Any], path: Path) -> str:
 
 def _causal_obstacle(raw: dict[str, Any], kind: str, supported: Collection[str]) -> str | None:
     classes = raw.get("architectures")
+    if kind in supported and "text_config" in raw and "ForConditionalGeneration" in str(classes):
+        return None  # a language model with other parts, which its target names in a refusal of its own
     if isinstance(classes, list) and classes and all(re.search("For(?!CausalLM)[A-Z]", str(c)) for c in classes):
         return f"its architecture is {quote(classes[0])}"
     if raw.get("is_encoder_decoder"):
@@ -219,10 +221,11 @@ def _causal_obstacle(raw: dict[str, Any], kind: str, supported: Collection[str])
 
 def _check_limits(raw: dict[str, Any], path: Path, config_class: Any) -> None:
     """This comes before transformers, which builds lists as long as some of these values."""
+    aliases = config_class.attribute_map
+    known = {*config_class.__dataclass_fields__, *aliases, *aliases.values(), *_UNDECLARED}
     for name, limit in _LIMITS.items():
         value = raw.get(name)
-        known = name in config_class.__dataclass_fields__ or name in config_class.attribute_map or name in _UNDECLARED
-        if value is None or not known:
+        if value is None or name not in known:
             continue
         # A few families give a size for each layer. transformers refuses a list from the others.
         for size in value if name == "intermediate_size" and isinstance(value, list) else [value]:

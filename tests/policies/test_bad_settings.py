@@ -34,6 +34,7 @@ STRANGE = (None, True, "text", -1, 0, 3, 0.5, math.nan, 1e30, [], [[1]], {"a": {
         ("phi3", {"rope_parameters": LONGROPE | {"short_factor": [0.0] * 4}}, "short_factor"),
         ("gpt_neo", {"attention_layers": {"global": 1, "local": 2}}, "attention_layers"),
         ("gpt_neo", {"attention_layers": [["global"], ["local"]]}, "attention_layers"),
+        ("qwen3_moe", {"num_local_experts": {"a": 1}}, "num_local_experts"),
         ("granite", {"logits_scaling": 0}, "logits_scaling"),
         ("granitemoe", {"residual_multiplier": None}, "residual_multiplier"),
         ("falcon", {"new_decoder_architecture": True, "parallel_attn": False}, "parallel_attn"),
