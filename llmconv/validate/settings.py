@@ -31,7 +31,7 @@ _PLAIN: dict[str, tuple[str, Stage]] = {
 }
 _COMPARED_BELOW = {"activation", "eps", "biases", "per_layer"}
 _NOT_COMPUTED_WITH = {"max_positions", "tied"}  # any field that is in none of these three is compared as it is
-ROPE_SPELLING = "The library never reads transformers 5's rope_parameters. "
+ROPE_SPELLING = "The library reads transformers 4's rope settings, and never transformers 5's rope_parameters. "
 
 
 def allowed_substitution(wanted: Spec, emulator: Emulator) -> Substitution:

@@ -110,9 +110,14 @@ def assert_matches_transformers(source, report, tolerance):
     ids, mask = random_rows(length, (0, 3 * (traits.left_padding and traits.rows != 1)), seed=1)
     logits = teacher_forced(engine, ids, mask, length - 6)
     expected = rows_alone(source, ids, mask)
+    logits = logits[..., : expected.shape[-1]]
     if report.source.model_type in tiny.WITH_EXPERTS and report.options.dtype != "f32":
-        mask = mask * (routing_margins(source, ids, mask) > 2 * tolerance)  # rounding may pick either of two that tie
-    assert distance(logits[..., : expected.shape[-1]], expected, mask) < tolerance
+        # Rounding may pick either of two experts that tie. Where it visibly did, the later tokens attend to that.
+        tied = (routing_margins(source, ids, mask) <= 2 * tolerance) & mask.bool()
+        changed = tied & ((logits - expected).norm(dim=-1) > 5 * tolerance * expected.norm(dim=-1))
+        mask = mask * ~tied * (changed.cumsum(1) == 0)
+        assert mask.sum() >= length // 4
+    assert distance(logits, expected, mask) < tolerance
 
 
 def test_every_family_has_a_tiny_model():
