@@ -146,7 +146,7 @@ class LayerwiseComparison:
             untouched = {state.probe: self._advance_source(index, state) for state in passing}
             if reference.round_layer(index, self.rounding) or self.substitution:
                 untouched.clear()
-            with_noise = not sample or self._needs_noise()
+            with_noise = not self.sampling or self._needs_noise()
             chosen = [sample, *(each for each in inputs if each[0].prompt_number)] if sample else inputs
             references = [
                 check.expected(index, probe, hidden, untouched.get(probe), with_noise) for probe, hidden in chosen
@@ -162,7 +162,8 @@ class LayerwiseComparison:
                 measures.include(scores, peak)
             # Once a layer has failed, the verdict and the first fault are known, and a sample is enough for the rest.
             overflowed = not isfinite(peak + scores.peak)
-            if sample and not self._has_failed(index) and (overflowed or self._in_doubt(measures, checked)):
+            doubted = sample and not self._has_failed(index) and (overflowed or self._in_doubt(measures, checked))
+            if doubted or (not with_noise and (measures.attention.failed or measures.mlp.failed)):
                 with reference.loaded(index):
                     reference.round_layer(index, self.rounding)
                     references = [check.expected(index, probe, hidden, None, True) for probe, hidden in inputs]
@@ -249,10 +250,15 @@ class LayerwiseComparison:
         return scores, arithmetic.peak
 
     def _head(self) -> None:
-        place = Place(stage="head")
+        place, chunk = Place(stage="head"), max(1, LOGITS_AT_A_TIME // self.emulator.spec.vocab)
+        with self._loading(place):  # one after the other, since each holds a head of the artifact's
+            self._precision(place, chunk)
+            with self.reference.head() as source_head:
+                self.measures.head = self._head_logic(place, source_head, chunk)
+
+    def _precision(self, place: Place, chunk: int) -> None:
         precision, approximation, offsets = Divergence(), Divergence(), []
-        chunk = max(1, LOGITS_AT_A_TIME // self.emulator.spec.vocab)
-        with self._loading(place), self.heads() as (source_head, emulated_head):
+        with self.heads() as (source_head, emulated_head):
             for state in (state for state in self.states if state.end_to_end):
                 probe = state.probe
                 own = Divergence()
@@ -275,7 +281,6 @@ class LayerwiseComparison:
                     precision.extend(own)
                 if probe.prompt_number and state.artifact is not None:
                     self.measures.prompts[probe.prompt_number] = own.precision()
-            self.measures.head = self._head_logic(place, source_head, chunk)
             self.measures.logit_offset = float(torch.cat(offsets).nanmedian())  # a zero embedding can give 0 / 0
             self.measures.precision = None if self.measures.unloadable else precision.precision()
             self.measures.approximation = approximation.precision() if self.substitution else None
