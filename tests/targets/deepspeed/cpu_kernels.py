@@ -35,7 +35,8 @@ class CpuKernels:
         return normed @ weight, normed
 
     def linear_layer(self, x, weight, bias, add_bias, *_):
-        return x @ weight + (bias if add_bias else 0 * bias.sum())
+        assert torch.is_tensor(bias)  # the kernel wants one even where it adds none, and then gets uninitialised memory
+        return x @ weight + bias if add_bias else x @ weight
 
     def vector_matmul(self, x, weight, *_):
         return x @ weight
