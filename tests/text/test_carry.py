@@ -156,8 +156,8 @@ def test_the_tokenizer_may_come_from_elsewhere(target, convert, tmp_path):
     assert report.verdict == "pass" and described(report.artifact) == described(other)
     assert not (tmp_path / "artifact0" / "spiece.model").exists()
     recorded = json.loads((tmp_path / "artifact0" / "llmconv.json").read_text())["source"]["tokenizer"]
-    digest = hashlib.sha256((other / "tokenizer_config.json").read_bytes()).hexdigest()
-    assert (recorded["location"], recorded["sha256"]["tokenizer_config.json"]) == (str(other), digest)
+    digest = hashlib.sha256((other / "vocab.json").read_bytes()).hexdigest()
+    assert (recorded["location"], recorded["sha256"]["vocab.json"]) == (str(other), digest)
     assert llmconv.check(report.artifact, check="emulator").verdict == "pass"
 
     moved = other.rename(tmp_path / "moved")
