@@ -1,6 +1,8 @@
 """Check 1, the other files: the config's fields, the lists of weight files, the licences, and the real loaders."""
 
+import errno
 import json
+import os
 import warnings
 import zipfile
 from collections.abc import Iterator
@@ -122,6 +124,9 @@ def _unopenable(paths: list[Path]) -> Iterator[Finding]:
         except (OSError, MemoryError):  # the machine's
             raise
         except Exception as error:
+            # Both map the whole file after accepting its container. That it outgrows this machine is no fault.
+            if isinstance(error, RuntimeError) and os.strerror(errno.ENOMEM) in str(error):
+                continue
             loader = "safetensors" if path.suffix == ".safetensors" else "torch.load"
             yield _finding(
                 "unloadable", f"{loader}, which the runtime uses, cannot open {path.name}: {cause_of(error)}."
