@@ -2,7 +2,7 @@
 
 Each shape gets random f16 weights, which are saved, converted and loaded as a user's would be.
 
-    python benchmarks/decode_speed.py [--shapes gptj-6b llama-7b] [--batches 1 8] [--prompt 128] [--profile]
+    python -m benchmarks.decode_speed [--shapes gptj-6b llama-7b] [--batches 1 8] [--prompt 128] [--profile]
 """
 
 import argparse
