@@ -8,13 +8,10 @@ from llmconv.policies.policy import Policy
 from llmconv.policies.spec import Spec
 
 
-def describe(config: Any) -> Spec:
-    sizes = settings.sizes(config)
-    scale = sizes["head_dim"] ** -0.5 if config.scale_attn_weights else 1.0
-    by_layer = config.scale_attn_by_inverse_layer_idx
-    scales = [scale / (index + 1) if by_layer else scale for index in range(config.n_layer)]
+def shaped_like_gpt2(config: Any, kv_heads: int | None = None) -> Spec:
+    """GPT-2's block, with the usual attention scale."""
     return Spec(
-        **sizes,
+        **settings.sizes(config, kv_heads=kv_heads),
         intermediate=config.n_inner or 4 * config.n_embd,
         norm="layer",
         eps=config.layer_norm_epsilon,
@@ -22,7 +19,14 @@ def describe(config: Any) -> Spec:
         wiring="sequential",
         positions="learned",
         biases=frozenset({"qkv", "o", "mlp"}),
-    ).with_layers(scale=scales)
+    )
+
+
+def describe(config: Any) -> Spec:
+    spec = shaped_like_gpt2(config)
+    scale = spec.head_dim**-0.5 if config.scale_attn_weights else 1.0
+    by_layer = config.scale_attn_by_inverse_layer_idx
+    return spec.with_layers(scale=[scale / (index + 1) if by_layer else scale for index in range(config.n_layer)])
 
 
 POLICY = Policy(

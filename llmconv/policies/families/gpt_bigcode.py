@@ -3,23 +3,14 @@
 from dataclasses import replace
 from typing import Any
 
-from llmconv.policies import settings
 from llmconv.policies.families import gpt2
 from llmconv.policies.mappings import FusedQKV, Plain
 from llmconv.policies.spec import Spec
 
 
 def describe(config: Any) -> Spec:
-    return Spec(
-        **settings.sizes(config, kv_heads=1 if config.multi_query else None),
-        intermediate=config.n_inner or 4 * config.n_embd,
-        norm="layer",
-        eps=config.layer_norm_epsilon,
-        activation=settings.activation(config.activation_function),
-        wiring="sequential",
-        positions="learned",
-        biases=frozenset({"qkv", "o", "mlp"}),
-    ).with_layers(scale=None if config.scale_attn_weights else 1.0)
+    spec = gpt2.shaped_like_gpt2(config, kv_heads=1 if config.multi_query else None)
+    return spec.with_layers(scale=None if config.scale_attn_weights else 1.0)
 
 
 POLICY = replace(
