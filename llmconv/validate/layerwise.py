@@ -33,10 +33,9 @@ from llmconv.validate.logic import LEAST_THRESHOLD, StageComparison
 from llmconv.validate.measures import LayerMeasures, Measures
 from llmconv.validate.probes import Probe
 from llmconv.validate.reuse import EarlierWork, ProbeState
-from llmconv.validate.sampling import layer_sample, spread_by_norm
+from llmconv.validate.sampling import HEAD_SAMPLE, layer_sample, spread_by_norm
 
 LOGITS_AT_A_TIME = 2**24
-HEAD_SAMPLE = 48  # tokens; each one meets every row of the head
 
 
 @dataclass
@@ -288,7 +287,7 @@ class LayerwiseComparison:
     def _head_logic(self, place: Place, source_head: Callable[..., Tensor], chunk: int) -> StageComparison:
         states = [state for state in self.states if state.probe.every_layer and not state.probe.emulator_only]
         tokens = torch.cat([state.source[state.probe.mask] for state in states])
-        if self.sampling:
+        if self.measures.sampled:
             tokens = spread_by_norm(tokens, HEAD_SAMPLE)
         head, non_layer = StageComparison(place), self.unrounded.load_non_layer("head")
         for hidden in tokens.split(chunk):

@@ -41,7 +41,7 @@ class Measures:
     precision: Precision | None = None
     prompts: dict[int, Precision] = field(default_factory=dict)  # on each of the user's, by number
     approximation: Precision | None = None  # the source with the allowed substitutions, against itself without
-    sampled: bool = False  # in some layer, checks 2 and 3 took only a sample of the tokens
+    sampled: bool = False  # in some layer, and then in the head too, the checks took only a sample of the tokens
     logit_offset: float = 0.0  # the size of the part that all of a token's logits share, over that of the rest
 
     def stages(self) -> list[StageComparison]:

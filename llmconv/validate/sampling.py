@@ -10,6 +10,7 @@ from llmconv.validate.probes import BEFORE_LONG_DECODING, DECODED, Probe
 
 SAMPLE_END = 8  # slots at each end of a layer's sample
 SAMPLE_PADS = 2
+HEAD_SAMPLE = 48  # tokens; each one meets every row of the head
 LEADING = 64  # slots at the start of a thinned row. A window's edge shows when a far token stops seeing them.
 AROUND = 8  # slots on each side of a boundary
 SPREAD = 32  # slots evenly over a thinned row

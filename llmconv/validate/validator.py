@@ -26,7 +26,7 @@ from llmconv.validate.measures import Measures
 from llmconv.validate.options import CheckOptions
 from llmconv.validate.probes import PROSE_TOKENS, Texts, build_probes
 from llmconv.validate.reuse import EarlierWork
-from llmconv.validate.sampling import SAMPLE_END, thinned
+from llmconv.validate.sampling import HEAD_SAMPLE, SAMPLE_END, thinned
 from llmconv.validate.service import service_tokens
 from llmconv.validate.settings import allowed_substitution, check_settings
 from llmconv.validate.standard.check import check_standard_folder
@@ -178,7 +178,7 @@ def _not_checked(comparison: LayerwiseComparison, evidence: list[Level]) -> Iter
     if comparison.measures.sampled:
         yield (
             f"After the first layer of each kind, checks 2 and 3 took a sample of {4 * SAMPLE_END} tokens, and all "
-            "tokens only where a value came near a limit: use --thorough."
+            f"tokens only where a value came near a limit. In the head, check 2 took {HEAD_SAMPLE}: use --thorough."
         )
     for probe in (probe for probe in probes if probe.slots is not None):
         yield (

@@ -11,6 +11,7 @@ from llmconv.emulation.attention import Step, rotary_terms
 from llmconv.targets.deepspeed.emulator import DeepSpeedEmulator
 from llmconv.targets.neuron.emulator import NeuronEmulator
 from llmconv.validate.layer_check import LayerCheck
+from llmconv.validate.logic import StageComparison
 from tests.converting import codes
 
 LONG, WINDOW = 2**17, 40_000
@@ -25,7 +26,19 @@ def test_a_long_row_is_thinned_and_the_report_says_so(long_model, convert):
     report = convert(long_model, "neuron", 2, "f16", LONG)
     assert (report.verdict, report.thorough) == ("pass", False)
     assert any("of its 131,072 positions" in gap for gap in report.not_checked)
-    assert any("a sample of 32 tokens" in gap for gap in report.not_checked)
+    assert any("a sample of 32 tokens" in gap and "the head, check 2 took 48" in gap for gap in report.not_checked)
+
+
+def test_a_report_that_says_thorough_took_every_token_through_the_head(tiny_source, convert, monkeypatch):
+    include, seen = StageComparison.include, []
+
+    def watched(stage, probe, *rest):
+        seen.extend([int(probe.mask.sum())] * (stage.place.stage == "head"))
+        include(stage, probe, *rest)
+
+    monkeypatch.setattr(StageComparison, "include", watched)
+    report = convert(tiny_source("llama", num_hidden_layers=1), "deepspeed", 2, "f16", 128)
+    assert report.thorough and sum(seen) == report.precision.tokens
 
 
 @pytest.mark.parametrize("error", [-1, 1])
