@@ -1,6 +1,6 @@
 """How the cost of converting and checking grows with size, length, experts and repairs. Needs about 30 GB of disk.
 
-python -m benchmarks.check_speed WORK_FOLDER [--only length experts ...] [--against CHECKOUT]
+python -m benchmarks.check_speed WORK_FOLDER [--only length experts ...] [--against CHECKOUT] [--rounds N]
 
 Checkpoints are written into the folder if they are not there yet, and are kept.
 """
@@ -8,10 +8,10 @@ Checkpoints are written into the folder if they are not there yet, and are kept.
 import argparse
 import json
 import multiprocessing
-import shutil
+from functools import partial
 from pathlib import Path
 
-from benchmarks.conversion_speed import FULL, LLMCONV, NEURON, checkpoint, measure
+from benchmarks.conversion_speed import FULL, LLMCONV, NEURON, checkpoint, measure, run_in_turn
 
 SMALL = {"hidden_size": 512, "num_attention_heads": 8, "num_key_value_heads": 4, "intermediate_size": 1792}
 SMALL |= {"num_hidden_layers": 4, "vocab_size": 8000}
@@ -92,16 +92,13 @@ def main():
     parser.add_argument("work", type=Path)
     parser.add_argument("--only", nargs="+", choices=GROUPS, default=list(GROUPS))
     parser.add_argument("--against", type=Path, help="a checkout of another release, to time on GPT-J-6B's shape")
+    parser.add_argument("--rounds", type=int, default=1)
     arguments = parser.parse_args()
     output = arguments.work / "output"
     for name in arguments.only:
-        first = None
-        for title, command in GROUPS[name](arguments.work, arguments.against):
-            seconds, gigabytes, cpu = measure([*command, "--check", "emulator", "-o", output])
-            shutil.rmtree(output)
-            first = first or (seconds, gigabytes)
-            ratios = f"{seconds / first[0]:.2f} x the time, {gigabytes / first[1]:.2f} x the memory"
-            print(f"{title:30} {seconds:6.1f} s  {cpu:6.1f} s of CPU  {gigabytes:5.2f} GB  {ratios}", flush=True)
+        commands = GROUPS[name](arguments.work, arguments.against)
+        rows = {title: partial(measure, [*command, "--check", "emulator", "-o", output]) for title, command in commands}
+        run_in_turn(rows, rows, arguments.rounds, output)
 
 
 if __name__ == "__main__":

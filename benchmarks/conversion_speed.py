@@ -1,6 +1,6 @@
 """Time and peak memory of each command, beside a plain copy in the same run. Needs about 30 GB of disk.
 
-python -m benchmarks.conversion_speed WORK_FOLDER [--format bin] [--layers N] [--only copy neuron-none ...]
+python -m benchmarks.conversion_speed WORK_FOLDER [--format bin] [--layers N] [--only copy neuron-none ...] [--rounds N]
 
 Every conversion includes the source's digests: a row fails if its manifest lacks one. The row `sha256` is the hashing
 alone, on one thread. Checkpoints are written into the folder if they are not there yet, and are kept.
@@ -11,6 +11,7 @@ import json
 import multiprocessing
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import time
@@ -36,6 +37,26 @@ def measure(command, cold=None):
     return time.perf_counter() - started, usage.ru_maxrss * 1024 / 1e9, usage.ru_utime + usage.ru_stime
 
 
+def run_in_turn(rows, names, rounds, output):
+    """Runs the named rows in turn, `rounds` times over, since a machine's speed drifts. Each is held against the first."""
+    results = {name: [] for name in names}
+    for name in [*names] * rounds:
+        results[name].append(figures := rows[name]())
+        shutil.rmtree(output, ignore_errors=True)
+        print(line(name, *figures), flush=True)
+    print("Median times, and the most memory:")
+    first = None
+    for name, runs in results.items():
+        seconds, gigabytes, cpu = zip(*runs, strict=True)
+        figures = statistics.median(seconds), max(gigabytes), statistics.median(cpu)
+        first = first or figures
+        print(line(name, *figures), f" {figures[0] / first[0]:.2f} x the time, {figures[1] / first[1]:.2f} x the memory")
+
+
+def line(name, seconds, gigabytes, cpu):
+    return f"{name:30} {seconds:6.1f} s  {cpu:6.1f} s of CPU  {gigabytes:5.2f} GB"
+
+
 def write_checkpoint(*arguments):
     from benchmarks import wide_checkpoint
 
@@ -58,6 +79,7 @@ def main():
     parser.add_argument("--format", choices=["safetensors", "bin"], default="safetensors")
     parser.add_argument("--layers", type=int, default=FULL, help="fewer for a trial, in which start-up weighs more")
     parser.add_argument("--only", nargs="+", help="the rows to run, in this order")
+    parser.add_argument("--rounds", type=int, default=1)
     arguments = parser.parse_args()
     output = arguments.work / "output"
 
@@ -98,13 +120,7 @@ def main():
         "help": lambda: measure([LLMCONV, "--help"]),
         "verify": verifying,
     }
-    copy = None
-    for name in arguments.only or rows:
-        seconds, gigabytes, cpu = rows[name]()
-        shutil.rmtree(output, ignore_errors=True)
-        copy = seconds if name == "copy" else copy
-        ratio = f"  {seconds / copy:.2f} x the copy" if copy and name.endswith("none") else ""
-        print(f"{name:16} {seconds:7.2f} s  {cpu:7.2f} s of CPU  {gigabytes:5.2f} GB{ratio}", flush=True)
+    run_in_turn(rows, arguments.only or rows, arguments.rounds, output)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Time and peak memory of `llmconv nxd --tp 8` at Llama-3-8B's shape, beside a copy and beside AWS's sharder.
 
-    python -m benchmarks.nxd_speed WORK_FOLDER [--nxd-python PATH] [--layers 32] [--sharder-layers 8] [--only ROW ...]
+    python -m benchmarks.nxd_speed WORK_FOLDER [--nxd-python PATH] [--layers 32] [--sharder-layers 8]
+        [--only ROW ...] [--rounds N]
 
 Needs 33 GB of disk. AWS's sharder holds the whole model, so it gets fewer layers, and llmconv is measured at those too.
 The checkpoint is written into the folder if it is not there yet, and is kept.
@@ -9,10 +10,10 @@ The checkpoint is written into the folder if it is not there yet, and is kept.
 import argparse
 import json
 import multiprocessing
-import shutil
+from functools import partial
 from pathlib import Path
 
-from benchmarks.conversion_speed import LLMCONV, measure
+from benchmarks.conversion_speed import LLMCONV, measure, run_in_turn
 
 HIDDEN, KV, UNITS, VOCAB = 4096, 1024, 14336, 128256
 CONFIG = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "torch_dtype": "bfloat16", "vocab_size": VOCAB}
@@ -72,6 +73,7 @@ def main():
     parser.add_argument("--layers", type=int, default=32)
     parser.add_argument("--sharder-layers", type=int, default=8)
     parser.add_argument("--only", nargs="+", help="the rows to run, in this order")
+    parser.add_argument("--rounds", type=int, default=1)
     arguments = parser.parse_args()
     output, deep, shallow = arguments.work / "output", arguments.layers, arguments.sharder_layers
     settings = json.dumps({"tp_degree": 8, "torch_dtype": "bfloat16"})
@@ -85,17 +87,13 @@ def main():
         "write-and-check": (deep, [*converting, "emulator"]),
         "shallow-write": (shallow, [*converting, "none"]),
     } | ({"shallow-aws-sharder": (shallow, [*flushed, *sharder])} if arguments.nxd_python else {})
-    copy = None
-    for name in arguments.only or rows:
-        layers, command = rows[name]
+
+    def measured(layers, command):
         source = checkpoint(arguments.work, layers)
-        seconds, gigabytes, cpu = measure([source if word is None else word for word in command], source)
-        shutil.rmtree(output)
-        copy = seconds if name == "copy" else copy
-        figures = f"{layers:2} layers  {seconds:6.1f} s  {cpu:6.1f} s of CPU  {gigabytes:5.2f} GB"
-        print(
-            f"{name:20}", figures, f" {seconds / copy:.2f} x the copy" if copy and name == "write" else "", flush=True
-        )
+        return measure([source if word is None else word for word in command], source)
+
+    runs = {name: partial(measured, *row) for name, row in rows.items()}
+    run_in_turn(runs, arguments.only or rows, arguments.rounds, output)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 """Runs a command, and turns whatever happens into output and an exit code."""
 
+import atexit
 import functools
+import gc
 import json
 import os
 import signal
@@ -47,6 +49,7 @@ class Program(click.Group):
     def main(self, args: Sequence[str] | None = None, *rest: Any, **options: Any) -> Any:
         for name, value in ENVIRONMENT.items():
             os.environ.setdefault(name, value)
+        atexit.register(gc.freeze)  # or Python spends a second in collecting torch's and transformers' modules
         return super().main(args, *rest, **options)
 
 

@@ -131,7 +131,4 @@ def unchanged_files(before: Plan, after: Plan) -> set[str]:
             if not any(output.value.computed for output in file.outputs)
         }
 
-    same = {entry[0] for entry in copied(before) & copied(after)}
-    # Rank files are written together, from one reading of the source.
-    ranks = {file.path for file in after.weights if file.kind == "ranks"}
-    return same if ranks <= same else same - ranks
+    return {entry[0] for entry in copied(before) & copied(after)}

@@ -1,16 +1,15 @@
 """Writes safetensors files that are too large to build in memory, one tensor at a time."""
 
-import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from itertools import groupby
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from llmconv.convert.plan import Output, WeightFile
+from llmconv.convert.sink import Sink
 from llmconv.progress import Advance
 from llmconv.release.manifest import FileDigest
 from llmconv.source.safetensors_file import DTYPES
@@ -20,42 +19,38 @@ ALIGNMENT = 8
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
-def write_one(file: WeightFile, folder: Path, advance: Advance) -> FileDigest:
+def write_one(file: WeightFile, sink: Sink, advance: Advance) -> FileDigest:
     """Writes one file, with the metadata that transformers asks for."""
-    stream = _Stream(folder / file.path, file.outputs, {"__metadata__": {"format": "pt"}})
+    stream = _Stream(sink, file.outputs, {"__metadata__": {"format": "pt"}})
     for output in stream.outputs:
         advance(stream.append(output))
-    return stream.digest()
+    return sink.finish()
 
 
-def write_ranks(files: Sequence[WeightFile], folder: Path, pool: Executor, advance: Advance) -> dict[str, FileDigest]:
+def write_ranks(
+    files: Sequence[WeightFile], sink_for: Callable[[WeightFile], Sink], pool: Executor, advance: Advance
+) -> dict[str, FileDigest]:
     """Writes the ranks' files side by side, so that each of the source's tensors is read once. No metadata."""
-    streams = [_Stream(folder / file.path, file.outputs, {}) for file in files]
+    streams = [_Stream(sink_for(file), file.outputs, {}) for file in files]
     for outputs in zip(*(stream.outputs for stream in streams), strict=True):
         advance(sum(pool.map(_Stream.append, streams, outputs)))
-    return {file.path: stream.digest() for file, stream in zip(files, streams, strict=True)}
+    return {file.path: stream.sink.finish() for file, stream in zip(files, streams, strict=True)}
 
 
 class _Stream:
     """One file, opened anew for each tensor: there may be more ranks than a process has descriptors."""
 
-    def __init__(self, path: Path, outputs: list[Output], metadata: dict[str, object]) -> None:
+    def __init__(self, sink: Sink, outputs: list[Output], metadata: dict[str, object]) -> None:
+        self.sink = sink
         self.outputs = sorted(outputs, key=lambda output: -output.dtype.itemsize)  # which keeps every tensor aligned
-        header = _header(self.outputs, metadata)
-        self._path, self._hash = path, hashlib.sha256(header)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(header)
+        with sink.opened():
+            sink.write(_header(self.outputs, metadata))
 
     def append(self, output: Output) -> int:
-        with self._path.open("ab") as file:
+        with self.sink.opened():
             for block in _blocks(output):
-                data = block.view(-1).view(torch.uint8).numpy().data
-                self._hash.update(data)
-                file.write(data)
+                self.sink.write(block.view(-1).view(torch.uint8).numpy().data)
         return output.size
-
-    def digest(self) -> FileDigest:
-        return FileDigest(sha256=self._hash.hexdigest(), size=self._path.stat().st_size)
 
 
 def _header(outputs: list[Output], metadata: dict[str, object]) -> bytes:

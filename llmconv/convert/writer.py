@@ -1,26 +1,26 @@
 """Streams a plan into a folder, a few files at a time, and hashes each as it is written."""
 
-import hashlib
 import json
 import shutil
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
 
 import safetensors.torch
 import torch
 
 from llmconv import progress
 from llmconv.convert.plan import Plan, WeightFile
+from llmconv.convert.sink import Sink
 from llmconv.convert.streaming import write_one, write_ranks
 from llmconv.release.manifest import FileDigest
 from llmconv.source.checkpoint import Checkpoint
+from llmconv.source.page_cache import crowds_memory
 from llmconv.text.carry import carried_files
 from llmconv.threads import Pool
 
 THREADS = 4
-BYTES_IN_FLIGHT = 420 * 2**20  # of output; a larger file is written alone
+BYTES_IN_FLIGHT = 420 * 2**20  # of output
+LARGE_BYTES = 280 * 2**20  # a larger file counts as this, so that one thread's work on it does not idle the rest
 
 
 def write(plan: Plan, checkpoint: Checkpoint, folder: Path) -> dict[str, FileDigest]:
@@ -31,6 +31,11 @@ def write(plan: Plan, checkpoint: Checkpoint, folder: Path) -> dict[str, FileDig
             shutil.copyfile(content, folder / path)
         else:
             (folder / path).write_bytes(content)
+
+    cached = not crowds_memory(checkpoint)  # or it would push out the source, and the checks find neither in memory
+
+    def sink_for(file: WeightFile) -> Sink:
+        return Sink(folder / file.path, cached)
 
     digests: dict[str, FileDigest] = {}
     running: dict[Future[FileDigest], WeightFile] = {}
@@ -46,16 +51,17 @@ def write(plan: Plan, checkpoint: Checkpoint, folder: Path) -> dict[str, FileDig
             pool.stop_if_cancelled()
             advance(size)
 
-        write_shard = partial(write_one, folder=folder, advance=wrote)
-        digests |= write_ranks([file for file in plan.weights if file.kind == "ranks"], folder, pool, advance)
+        def write_shard(file: WeightFile) -> FileDigest:
+            return write_one(file, sink_for(file), wrote)
+
+        digests |= write_ranks([file for file in plan.weights if file.kind == "ranks"], sink_for, pool, advance)
         shards = [file for file in plan.weights if file.kind == "shard"]
         digests |= zip((file.path for file in shards), pool.map(write_shard, shards), strict=True)
-        for file in (file for file in plan.weights if file.kind not in ("shard", "ranks")):
-            while running and (
-                len(running) >= THREADS or file.size + sum(other.size for other in running.values()) > BYTES_IN_FLIGHT
-            ):
+        whole = [file for file in plan.weights if file.kind not in ("shard", "ranks")]
+        for file in _large_ones_spread(whole):
+            while len(running) >= THREADS or _in_flight([file, *running.values()]) > BYTES_IN_FLIGHT:
                 finish_one()
-            running[pool.submit(_write_weights, file, folder / file.path)] = file
+            running[pool.submit(_write_weights, file, sink_for(file))] = file
         while running:
             finish_one()
     return digests
@@ -67,7 +73,18 @@ def side_files(plan: Plan, checkpoint: Checkpoint) -> dict[str, bytes | Path]:
     return {**documents, **carried_files(checkpoint, plan.text, plan.documents.get("config.json", {}))}
 
 
-def _write_weights(file: WeightFile, path: Path) -> FileDigest:
+def _in_flight(files: list[WeightFile]) -> int:
+    return sum(min(file.size, LARGE_BYTES) for file in files)
+
+
+def _large_ones_spread(files: list[WeightFile]) -> list[WeightFile]:
+    """A large last file, which is the head, moves to the middle, where there are others to write beside it."""
+    if files and files[-1].size > LARGE_BYTES:
+        files.insert(len(files) // 2, files.pop())
+    return files
+
+
+def _write_weights(file: WeightFile, sink: Sink) -> FileDigest:
     # A tied head is one object with the embedding. torch.save then stores it once; safetensors allows no sharing.
     loaded: dict[int, torch.Tensor] = {}
     tensors = {}
@@ -75,30 +92,13 @@ def _write_weights(file: WeightFile, path: Path) -> FileDigest:
         if file.kind == "safetensors" or id(output.value) not in loaded:
             loaded[id(output.value)] = output.load()
         tensors[output.name.key] = loaded[id(output.value)]
-    with path.open("wb") as stream:
-        sink: Any = _HashingSink(stream)
+    with sink.opened():
         try:
             if file.kind == "safetensors":
                 sink.write(safetensors.torch.save(tensors, metadata={"format": "pt"}))
             else:
-                torch.save(tensors if file.kind == "state-dict" else tensors[file.outputs[0].name.key], sink)
+                saved = tensors if file.kind == "state-dict" else tensors[file.outputs[0].name.key]
+                torch.save(saved, sink)  # type: ignore[arg-type]
         except RuntimeError as error:  # torch's zip writer reports a full disk as a failure to close its archive
             raise sink.failure or error from None
-        return FileDigest(sha256=sink.hash.hexdigest(), size=stream.tell())
-
-
-class _HashingSink:
-    def __init__(self, stream: BinaryIO) -> None:
-        self.stream, self.hash = stream, hashlib.sha256()
-        self.failure: OSError | None = None
-
-    def write(self, data: bytes) -> int:
-        self.hash.update(data)
-        try:
-            return self.stream.write(data)
-        except OSError as error:
-            self.failure = error
-            raise
-
-    def flush(self) -> None:
-        pass
+    return sink.finish()

@@ -1,6 +1,7 @@
 """Writes an artifact into staging, validates it, repairs it where a check calls for that, and compiles it."""
 
 import tempfile
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from math import inf
 from pathlib import Path
@@ -16,6 +17,7 @@ from llmconv.pipeline.request import Request
 from llmconv.release.manifest import FileDigest
 from llmconv.release.staging import Staging
 from llmconv.report import Report, Stage
+from llmconv.source.page_cache import read_once
 from llmconv.targets.base import AnySource
 from llmconv.targets.planning import make_plan
 from llmconv.targets.runtime import RealRuntime
@@ -74,7 +76,8 @@ class Builder:
     def build(self) -> tuple[Report, dict[str, FileDigest], Plan]:
         """The report, the digests of the weight files, and the plan of what is now in staging."""
         checks, compiling = self.request.check_options, self.options.compiled
-        self._write(Repairs())
+        with read_once(self.source.checkpoint) if checks.level == "none" else nullcontext():
+            self._write(Repairs())
         report = conclude(None, self.source, self.plan)
         if checks.level != "none":
             # Compiling is slow, so the emulator has its say first.

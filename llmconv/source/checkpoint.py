@@ -55,12 +55,15 @@ class Checkpoint:
     _stamps: dict[Path, Stamp]
     adapter: Adapter | None = None  # `read` gives each matrix without its update
     listed_sha256: dict[str, str] = field(default_factory=dict)  # by name, as far as the Hub lists it
+    on_read: Callable[[StoredTensor], None] | None = None
     _finite: set[str] = field(default_factory=set)
 
     def read(self, key: str) -> Tensor:
         """Reads a tensor, and refuses NaN and infinity. Any thread may call this."""
         stored = self.tensors[key]
         tensor = stored.read()
+        if self.on_read:
+            self.on_read(stored)
         if key not in self._finite:
             if not all_finite(tensor):
                 raise InputError(

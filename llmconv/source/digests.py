@@ -2,10 +2,12 @@
 
 import hashlib
 import os
+import time
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from math import inf
 from pathlib import Path
 
 from llmconv.errors import LlmconvError
@@ -13,6 +15,7 @@ from llmconv.source.files import Stamp, reading, reading_unchanged
 from llmconv.threads import Pool
 
 _CHUNK_BYTES = 16 * 2**20  # each read and each update may wait 5 ms for the GIL
+_POLL_SECONDS = 0.02
 _LIKELY_WEIGHTS = ("model.safetensors", "model-*-of-*.safetensors", "pytorch_model.bin", "pytorch_model-*-of-*.bin")
 
 _running: ContextVar["Hasher | None"] = ContextVar("hasher", default=None)
@@ -24,22 +27,37 @@ class Hasher:
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self._tasks: dict[tuple[Path, Stamp], Future[str]] = {}
+        self._reached: dict[Path, int] = {}  # how far each of their files has been read
+        self.allowance = inf  # bytes in all, past which it waits for this to be raised
 
     def sha256(self, path: Path) -> "Future[str]":
         """The digest of the file as it is now. A file that has not changed is hashed once."""
         with reading(path) as file:
             key = path, Stamp.of(file)
         if key not in self._tasks:
+            self._reached[path] = 0
             self._tasks[key] = self._pool.submit(self._hash, *key)
         return self._tasks[key]
+
+    def has_yet_to_read(self, path: Path, end: int) -> bool:
+        """Whether the file is to be hashed, and not all of its first `end` bytes have been."""
+        return self._reached.get(path, end) < end
 
     def _hash(self, path: Path, stamp: Stamp) -> str:
         digest, buffer = hashlib.sha256(), memoryview(bytearray(min(stamp.size, _CHUNK_BYTES)))
         with reading_unchanged(path, stamp) as file:
             while size := file.readinto(buffer):  # type: ignore[attr-defined]
-                self._pool.stop_if_cancelled()
                 digest.update(buffer[:size])
+                self._reached[path] = file.tell()
+                self._wait_for_allowance()
         return digest.hexdigest()
+
+    def _wait_for_allowance(self) -> None:
+        while True:
+            self._pool.stop_if_cancelled()
+            if sum(self._reached.copy().values()) <= self.allowance:
+                return
+            time.sleep(_POLL_SECONDS)
 
 
 @contextmanager
