@@ -38,7 +38,7 @@ def measure(command, cold=None):
 
 
 def run_in_turn(rows, names, rounds, output):
-    """Runs the named rows in turn, `rounds` times over, since a machine's speed drifts. Each is held against the first."""
+    """Runs the named rows in turn, since a machine's speed drifts, and holds each against the first."""
     results = {name: [] for name in names}
     for name in [*names] * rounds:
         results[name].append(figures := rows[name]())
@@ -50,7 +50,8 @@ def run_in_turn(rows, names, rounds, output):
         seconds, gigabytes, cpu = zip(*runs, strict=True)
         figures = statistics.median(seconds), max(gigabytes), statistics.median(cpu)
         first = first or figures
-        print(line(name, *figures), f" {figures[0] / first[0]:.2f} x the time, {figures[1] / first[1]:.2f} x the memory")
+        ratios = f"{figures[0] / first[0]:.2f} x the time, {figures[1] / first[1]:.2f} x the memory"
+        print(f"{line(name, *figures)}  {ratios}")
 
 
 def line(name, seconds, gigabytes, cpu):

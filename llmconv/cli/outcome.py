@@ -25,6 +25,7 @@ ENVIRONMENT = {
     "TRANSFORMERS_VERBOSITY": "error",
     "THP_MEM_ALLOC_ENABLE": "1",  # huge pages: otherwise faulting in a new tensor costs more than filling it
     "OMP_WAIT_POLICY": "PASSIVE",  # idle threads that spin starve the writer's, and any other job on the machine
+    "GOMP_SPINCOUNT": "20000",  # but they spin across the gap between two operations, since waking one is slow
 }
 
 

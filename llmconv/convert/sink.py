@@ -54,7 +54,7 @@ class Sink:
         return FileDigest(sha256=self._hash.hexdigest(), size=self._size)
 
     def _release(self, wait: bool) -> None:
-        """Linux's answer to this advice is to start writing the pages that are dirty, and to drop those that are not."""
+        """On this advice, Linux starts writing the pages that are dirty, and drops those that are not."""
         if self._cached:
             return
         if wait:

@@ -39,7 +39,7 @@ def read_once(checkpoint: Checkpoint) -> Iterator[None]:
 
 
 class _Trail:
-    """The tensors that have been read, latest last. `kept` bytes of them stay cached, and the hasher leads by as many."""
+    """The tensors that have been read. The latest `kept` bytes stay cached, and the hasher leads by as many."""
 
     def __init__(self, thread: Hasher, kept: int) -> None:
         self._hasher, self._kept, self._lock = thread, kept, threading.Lock()

@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 from llmconv.convert import streaming
 from llmconv.convert.plan import Name, Output, WeightFile
+from llmconv.convert.sink import Sink
 from llmconv.policies.model import Lazy
 from llmconv.report import Place
 
@@ -24,7 +25,7 @@ def test_the_library_reads_back_any_dtype_shape_and_strides(tmp_path, monkeypatc
     tensors = {"odd": values[0].bfloat16(), "turned": values.T, "cut": values.half()[:, 3:8], "scalar": values[1, 1]}
     tensors |= {"empty": values[:0], "flags": values > 9, "counts": values.long()}
     file = WeightFile("model.safetensors", "safetensors", [output(*each) for each in tensors.items()])
-    digest = streaming.write_one(file, tmp_path, lambda size: None)
+    digest = streaming.write_one(file, Sink(tmp_path / file.path), lambda size: None)
     torch.testing.assert_close(load_file(tmp_path / file.path), tensors, rtol=0, atol=0)
     assert digest.sha256 == hashlib.sha256((tmp_path / file.path).read_bytes()).hexdigest()
     with safe_open(tmp_path / file.path, "pt") as opened:
@@ -34,4 +35,4 @@ def test_the_library_reads_back_any_dtype_shape_and_strides(tmp_path, monkeypatc
 def test_a_tensor_that_is_not_as_planned_stops_the_writer(tmp_path):
     file = WeightFile("model.safetensors", "safetensors", [output("w", torch.zeros(2, 3), (3, 2))])
     with pytest.raises(ValueError, match=r"planned as \(3, 2\)"):
-        streaming.write_one(file, tmp_path, lambda size: None)
+        streaming.write_one(file, Sink(tmp_path / file.path), lambda size: None)
