@@ -16,19 +16,31 @@ from llmconv.emulation.attention import Cache, Step, rotary_terms, rotate_half
 from llmconv.emulation.emulator import Emulator, LayerState, Weights
 from llmconv.reference.outputs import LayerOutputs
 
+Reads = Mapping[str, Callable[[], Tensor]]
+
 
 class LayerWeights(Weights):
-    """One layer's weights. Those of its experts are read at each use and not kept, since they are most of a model."""
+    """One layer's weights in f32. Those of its experts are read at each use, since they are most of a model."""
 
-    def __init__(self, held: Weights, experts: Mapping[str, Callable[[], Tensor]], device: torch.device) -> None:
-        super().__init__(held)
+    def __init__(self, held: Reads, experts: Reads, device: torch.device) -> None:
+        super().__init__()
+        for role, read in held.items():  # `cut` casts the two matrices that ranks sum over
+            self[role] = read().to(device) if role in ("o.weight", "down.weight") else read().to(device).float()
         self._experts, self._device = experts, device
+        self._cut: dict[str, list[Tensor]] = {}
         for read in experts.values():
             read()  # a missing or misshapen tensor shows now, whichever experts the tokens go to
 
     def __missing__(self, key: str) -> Tensor:
         """An expert's matrix, in its stored dtype."""
         return self._experts[key]().to(self._device)
+
+    def cut(self, role: str, inputs: int) -> list[Tensor]:
+        """A matrix in pieces of [`inputs`, out], each dense in memory so that no product has to copy it."""
+        if role not in self._cut:
+            pieces = self.pop(role).split(inputs, 1)
+            self._cut[role] = [torch.empty(each.shape, device=self._device).copy_(each).T for each in pieces]
+        return self._cut[role]
 
 
 class DecoderEmulator(Emulator):
@@ -43,7 +55,7 @@ class DecoderEmulator(Emulator):
 
     def layer(
         self,
-        weights: Weights,
+        weights: LayerWeights,
         index: int,
         hidden: Tensor,
         step: Step,
@@ -87,7 +99,7 @@ class DecoderEmulator(Emulator):
 
     @abstractmethod
     def _summed_over_ranks(
-        self, weights: Weights, part: str, values: Tensor, unit: int, arithmetic: Arithmetic
+        self, weights: LayerWeights, part: str, values: Tensor, unit: int, arithmetic: Arithmetic
     ) -> Tensor:
         """A product whose inputs the ranks share in whole units of `unit` channels, with its bias."""
 
@@ -95,10 +107,12 @@ class DecoderEmulator(Emulator):
     def _mixture(self, weights: Weights, tokens: Tensor, logits: Tensor, arithmetic: Arithmetic) -> Tensor:
         """What the experts add to `tokens` [tokens, hidden], given the router's logits."""
 
-    def _rank_shares(self, values: Tensor, matrix: Tensor, unit: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each rank's inputs, and its rows of `matrix` [in, out]. The last ranks' padding is left out."""
+    def _rank_shares(
+        self, weights: LayerWeights, part: str, values: Tensor, unit: int
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each rank's inputs, and its rows of the part's matrix [in, out]. The last ranks' padding is left out."""
         share = -(-values.shape[-1] // (unit * self.options.degree)) * unit
-        return zip(values.split(share, -1), matrix.split(share), strict=True)
+        return zip(values.split(share, -1), weights.cut(f"{part}.weight", share), strict=True)
 
     def _norm(self, weights: Weights, part: str, hidden: Tensor, arithmetic: Arithmetic) -> Tensor:
         weight, bias = weights[f"{part}.weight"], weights.get(f"{part}.bias")

@@ -57,10 +57,10 @@ class NeuronEmulator(DecoderEmulator):
         roles = self.files.non_layer().items()
         return {role: lazy.load(torch.float32) for role, lazy in roles if place_of(role, None).stage == stage}
 
-    def load_layer(self, index: int) -> Weights:
+    def load_layer(self, index: int) -> LayerWeights:
         reads = {role: partial(lazy.load, torch.float32) for role, lazy in self.files.layer(index).items()}
         experts = {role: read for role, read in reads.items() if role.startswith("expert")}
-        held = {role: self._f32(read()) for role, read in reads.items() if role not in experts}
+        held = {role: read for role, read in reads.items() if role not in experts}
         return LayerWeights(held, experts, self.device)
 
     def embed(self, non_layer: Weights, ids: Tensor, positions: Tensor, arithmetic: Arithmetic) -> Tensor:
@@ -74,10 +74,10 @@ class NeuronEmulator(DecoderEmulator):
         return arithmetic.round(hidden)
 
     def _summed_over_ranks(
-        self, weights: Weights, part: str, values: Tensor, unit: int, arithmetic: Arithmetic
+        self, weights: LayerWeights, part: str, values: Tensor, unit: int, arithmetic: Arithmetic
     ) -> Tensor:
         """Inputs are padded at the end to whole units for each rank. Rank 0 alone adds the bias."""
-        pieces = self._rank_shares(values, weights[f"{part}.weight"].T, unit)
+        pieces = self._rank_shares(weights, part, values, unit)
         bias = weights.get(f"{part}.bias")
         partials = (arithmetic.linear(x, matrix, None if rank else bias) for rank, (x, matrix) in enumerate(pieces))
         return arithmetic.round(sum(partials, values.new_zeros(())))

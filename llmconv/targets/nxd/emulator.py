@@ -49,10 +49,10 @@ class NxdEmulator(DecoderEmulator):
         # Gathering the ranks' outputs drops the padding of the table's width and of the head's rows.
         return {role: self.files.joined(role, None, shape)[tuple(map(slice, shape))] for role, shape in shapes.items()}
 
-    def load_layer(self, index: int) -> Weights:
+    def load_layer(self, index: int) -> LayerWeights:
         spec, files = self.spec, self.files
         shapes = {role: shape for role, shape in spec.layer_shapes().items() if not is_stacked(role)}
-        held = {role: self._f32(files.joined(role, index, shape)) for role, shape in shapes.items()}
+        held = {role: partial(files.joined, role, index, shape) for role, shape in shapes.items()}
         width = files.layout.share(spec.intermediate)
         experts = {
             str(Name(key, rank)): partial(files.read, Name(in_layer(index, key), rank), shape)
@@ -74,7 +74,7 @@ class NxdEmulator(DecoderEmulator):
 
     def layer(
         self,
-        weights: Weights,
+        weights: LayerWeights,
         index: int,
         hidden: Tensor,
         step: Step,
@@ -107,10 +107,10 @@ class NxdEmulator(DecoderEmulator):
         return torch.cat(results, 2)
 
     def _summed_over_ranks(
-        self, weights: Weights, part: str, values: Tensor, unit: int, arithmetic: Arithmetic
+        self, weights: LayerWeights, part: str, values: Tensor, unit: int, arithmetic: Arithmetic
     ) -> Tensor:
         """Each rank adds the whole bias to the sum (parallel_layers/layers.py)."""
-        shares = self._rank_shares(values, weights[f"{part}.weight"].T, unit)
+        shares = self._rank_shares(weights, part, values, unit)
         total = arithmetic.round(sum((arithmetic.linear(*share) for share in shares), values.new_zeros(())))
         return arithmetic.round(total + weights[f"{part}.bias"]) if f"{part}.bias" in weights else total
 
