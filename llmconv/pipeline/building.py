@@ -1,10 +1,8 @@
 """Writes an artifact into staging, validates it, repairs it where a check calls for that, and compiles it."""
 
-import tempfile
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from math import inf
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from llmconv.convert.plan import Plan, unchanged_files
@@ -118,19 +116,18 @@ class Builder:
 
     def _validated_and_repaired(self, check_options: CheckOptions) -> Report:
         """Keeps a repair if it improves the verdict, or at least halves the KL."""
-        from llmconv.validate.reuse import EarlierWork
+        from llmconv.validate.reuse import MOST_BYTES, EarlierWork
 
-        with tempfile.TemporaryDirectory(prefix="llmconv-") as folder:
-            earlier = EarlierWork(Path(folder) if self.request.repair else None)
-            best, further = self._validated(check_options, earlier)
-            digests = self.digests
-            while further:
-                spec = self.plan.spec
-                earlier.only_head_changed = self._write(further) == {"head"} and self.plan.spec == spec
-                attempt, further = self._validated(check_options, earlier)
-                (rank, kl), (best_rank, best_kl) = attempt.score(), best.score()
-                if (rank, 2 * kl) < (best_rank, best_kl):
-                    best, digests = attempt, self.digests
+        earlier = EarlierWork(room=MOST_BYTES if self.request.repair else 0)
+        best, further = self._validated(check_options, earlier)
+        digests = self.digests
+        while further:
+            spec = self.plan.spec
+            earlier.only_head_changed = self._write(further) == {"head"} and self.plan.spec == spec
+            attempt, further = self._validated(check_options, earlier)
+            (rank, kl), (best_rank, best_kl) = attempt.score(), best.score()
+            if (rank, 2 * kl) < (best_rank, best_kl):
+                best, digests = attempt, self.digests
         if best.repairs != self.repairs and best.report.verdict != "fail":
             self._write(best.repairs)
             if self.digests != digests:

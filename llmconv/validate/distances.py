@@ -1,5 +1,6 @@
 """Distances between the artifact's values and the source's. NaN comes out as infinity, so that it fails."""
 
+from collections.abc import Callable
 from math import inf, isfinite
 
 import torch
@@ -7,6 +8,8 @@ from torch import Tensor
 
 from llmconv.report import Precision
 
+LOGITS_AT_A_TIME = 2**24
+BLOCK = 2**20  # of those, in a measure's temporaries
 KL_BAND = 16  # positions for each point of the report's chart, at least
 
 
@@ -37,6 +40,17 @@ def kl_divergence(found: Tensor, source: Tensor) -> Tensor:
     return torch.where(found.isfinite().all(-1), divergence, inf).nan_to_num(nan=inf, posinf=inf)
 
 
+def logit_offset(logits: Tensor) -> Tensor:
+    """For each token, the size of the part that all of its logits share, over that of the rest."""
+    return logits.mean(-1).abs() * logits.shape[-1] ** 0.5 / centred(logits).norm(dim=-1)
+
+
+def by_blocks(measure: Callable[..., Tensor], *logits: Tensor) -> Tensor:
+    """A measure of each token, taken a few at a time so that its temporaries stay in the CPU's cache."""
+    rows = max(1, BLOCK // logits[0].shape[-1]) if logits[0].is_cpu else len(logits[0])
+    return torch.cat([measure(*blocks) for blocks in zip(*(each.split(rows) for each in logits), strict=True)])
+
+
 def finite(value: float | Tensor) -> float | None:
     """The value, or None if it is NaN or infinite."""
     return float(value) if isfinite(value) else None
@@ -49,8 +63,9 @@ class Divergence:
         self._parts: list[Tensor] = []
 
     def include(self, found: Tensor, source: Tensor, positions: Tensor) -> None:
+        kl = by_blocks(kl_divergence, found, source)
         same = found.argmax(-1) == source.argmax(-1)
-        self._parts.append(torch.stack([kl_divergence(found, source), same, positions]).cpu())
+        self._parts.append(torch.stack([kl, same, positions]).cpu())
 
     def extend(self, other: "Divergence") -> None:
         self._parts += other._parts

@@ -41,6 +41,12 @@ def judge(measures: Measures, emulator: Emulator, substitution: Substitution) ->
     return findings
 
 
+def layers_fail(layers: dict[int, LayerMeasures], emulator: Emulator) -> bool:
+    """Whether check 2 or 3 fails in any of these."""
+    measures = Measures(layers=layers)
+    return any(stage.failed for stage in measures.stages()) or any(_half_arithmetic(measures, emulator))
+
+
 def blames_scores(found: Finding) -> bool:
     """Whether a finding could stem from large attention scores."""
     codes = ("scores-below-mask", "mask-headroom", "f16-overflow", "f16-headroom", "half-error")

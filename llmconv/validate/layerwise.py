@@ -6,7 +6,7 @@ It only measures. `judgement.py` turns the measurements into findings.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from math import isfinite
 from typing import Any
 
@@ -21,21 +21,21 @@ from llmconv.emulation.emulator import Emulator
 from llmconv.errors import ArtifactError
 from llmconv.options import HALF_RATIO_LIMIT, MIN_HEADROOM
 from llmconv.reference.model import Reference
-from llmconv.reference.modes import jittered
-from llmconv.reference.outputs import LayerOutputs
 from llmconv.reference.rounding import Rounding, Substitution
 from llmconv.reference.shrinking import first_layers_of_each_kind
 from llmconv.report import Place
 from llmconv.validate import routing
-from llmconv.validate.distances import Divergence, centred, logit_error, relative_error
+from llmconv.validate.distances import relative_error
+from llmconv.validate.head_check import HEAD, HeadCheck
+from llmconv.validate.judgement import LARGE_SCORE, layers_fail
 from llmconv.validate.layer_check import TOKENS_AT_A_TIME, LayerCheck, ReferenceResult, run_layer
 from llmconv.validate.logic import LEAST_THRESHOLD, StageComparison
-from llmconv.validate.measures import LayerMeasures, Measures
+from llmconv.validate.measures import LayerMeasures, Measures, ProbeState
 from llmconv.validate.probes import Probe
-from llmconv.validate.reuse import EarlierWork, ProbeState
-from llmconv.validate.sampling import HEAD_SAMPLE, layer_sample, spread_by_norm
+from llmconv.validate.reuse import EarlierWork
+from llmconv.validate.sampling import layer_sample
 
-LOGITS_AT_A_TIME = 2**24
+Inputs = list[tuple[Probe, Tensor]]  # probes, each with the source's hidden states below a layer
 
 
 @dataclass
@@ -60,14 +60,15 @@ class LayerwiseComparison:
 
     def run(self, probes: list[Probe], end_to_end: bool) -> Measures:
         """Measures every stage. With `end_to_end`, even a probe that is not checked at every layer reaches the head."""
+        probes = self.earlier.adopt(probes)
         if self.earlier.only_head_changed and self.earlier.below_head:
             self.reference, self.states, self.measures = self.earlier.below_head
         else:
             self._below_head(probes, end_to_end)
         measures = replace(self.measures, unloadable=[*self.measures.unloadable], prompts={})
         self.earlier.below_head = self.reference, self.states, measures
-        with progress.step("Checking the head"):
-            self._head()
+        with progress.step("Checking the head"), self._loading(HEAD):
+            HeadCheck(self._check, self.rounding, self.states, self.measures, self.earlier).run()
         return self.measures
 
     def _below_head(self, probes: list[Probe], end_to_end: bool) -> None:
@@ -133,24 +134,18 @@ class LayerwiseComparison:
         self._note_non_finite(place)
 
     def _layer(self, index: int, first_of_its_kind: bool) -> None:
-        reference, check = self.reference, self._check
         passing = [state for state in self.states if state.end_to_end or first_of_its_kind]
         checked = [state for state in passing if state.probe.every_layer or first_of_its_kind]
         inputs = [(state.probe, state.source) for state in checked]
         sample = None
         if self.sampling and not first_of_its_kind:
-            sample = layer_sample(inputs, self.emulator.traits.left_padding)
+            sample = layer_sample(inputs, self.emulator.spec.windows[index], self.emulator.traits.left_padding)
+        chosen = [sample, *(each for each in inputs if each[0].prompt_number)] if sample else inputs
 
-        with reference.loaded(index):
-            untouched = {state.probe: self._advance_source(index, state) for state in passing}
-            if reference.round_layer(index, self.rounding) or self.substitution:
-                untouched.clear()
-            with_noise = not self.sampling or self._needs_noise()
-            chosen = [sample, *(each for each in inputs if each[0].prompt_number)] if sample else inputs
-            references = [
-                check.expected(index, probe, hidden, untouched.get(probe), with_noise) for probe, hidden in chosen
-            ]
-        del untouched
+        above, references = self.earlier.remembered(("layer", index), partial(self._run_source, index, passing, chosen))
+        for state, (source, approximated) in zip(passing, above, strict=True):
+            state.source, state.approximated = source, approximated
+        with_noise = references[0].attention_noise is not None
 
         with self._loading(Place(stage="attention", layer=index)):
             measures, weights = self._measure(index, references)
@@ -163,23 +158,34 @@ class LayerwiseComparison:
             overflowed = not isfinite(peak + scores.peak)
             doubted = sample and not self._has_failed(index) and (overflowed or self._in_doubt(measures, checked))
             if doubted or (not with_noise and (measures.attention.failed or measures.mlp.failed)):
-                with reference.loaded(index):
-                    reference.round_layer(index, self.rounding)
-                    references = [check.expected(index, probe, hidden, None, True) for probe, hidden in inputs]
-                self._measure(index, references)
+                self._measure(index, self.earlier.remembered(("whole", index), partial(self._in_full, index, inputs)))
         self._note_non_finite(Place(stage="mlp", layer=index))
 
-    def _advance_source(self, index: int, state: ProbeState) -> LayerOutputs | None:
-        """Takes the source's hidden states through its loaded layer. Returns None where they were known already."""
-        probe, number = state.probe, [each.probe for each in self.states].index(state.probe)
-        if self.earlier.restore_source(index, number, state):
-            return None
-        outputs = self.reference.layer(index, state.source, probe.mask, slots=probe.slots)
-        state.source = outputs.output
-        if state.approximated is not None:
-            state.approximated = self.reference.layer(index, state.approximated, probe.mask, self.substitution).output
-        self.earlier.keep_source(index, number, state)
-        return outputs
+    def _run_source(
+        self, index: int, passing: list[ProbeState], chosen: Inputs
+    ) -> tuple[list[tuple[Tensor, Tensor | None]], list[ReferenceResult]]:
+        """Each state's `source` and `approximated` above a layer, and what its checks expect of the `chosen` inputs."""
+        reference, above, untouched = self.reference, [], {}
+        with reference.loaded(index):
+            for state in passing:
+                probe, approximated = state.probe, state.approximated
+                run = partial(reference.layer, index, mask=probe.mask, slots=probe.slots)
+                outputs = untouched[probe] = run(state.source)
+                if approximated is not None:
+                    approximated = run(approximated, substitution=self.substitution).output
+                above.append((outputs.output, approximated))
+            if reference.round_layer(index, self.rounding) or self.substitution:
+                untouched.clear()
+            with_noise = not self.sampling or self._needs_noise()
+            return above, [
+                self._check.expected(index, probe, hidden, untouched.get(probe), with_noise) for probe, hidden in chosen
+            ]
+
+    def _in_full(self, index: int, inputs: Inputs) -> list[ReferenceResult]:
+        """What a layer's checks expect of all the tokens, with their noise."""
+        with self.reference.loaded(index):
+            self.reference.round_layer(index, self.rounding)
+            return [self._check.expected(index, probe, hidden, None, True) for probe, hidden in inputs]
 
     def _measure(self, index: int, references: list[ReferenceResult]) -> tuple[LayerMeasures, Any]:
         """Records checks 2 and 3 for a layer. Returns them, and the artifact's weights."""
@@ -192,19 +198,16 @@ class LayerwiseComparison:
         return measures, weights
 
     def _needs_noise(self) -> bool:
-        """A stage's noise only matters above the least threshold, which most models' errors never come near."""
-        return any(not stage.error < LEAST_THRESHOLD / 4 for stage in self.measures.stages())
+        """A stage's noise only matters above the least threshold, which most models' errors never come near.
+
+        Large scores are noisy, which may show only after a repair has changed how the artifact rounds them.
+        """
+        large = any(layer.scores.peak > LARGE_SCORE for layer in self.measures.layers.values())
+        return large or any(not stage.error < LEAST_THRESHOLD / 4 for stage in self.measures.stages())
 
     def _has_failed(self, before: int) -> bool:
-        f16, traits = self.emulator.options.dtype == "f16", self.emulator.traits
-        return any(
-            layer.attention.failed
-            or layer.mlp.failed
-            or (layer.half_ratio or 0) > HALF_RATIO_LIMIT
-            or (f16 and layer.largest(traits.half_scores) > F16_MAX)
-            for index, layer in self.measures.layers.items()
-            if index < before
-        )
+        earlier = {index: layer for index, layer in self.measures.layers.items() if index < before}
+        return layers_fail(earlier, self.emulator)
 
     def _in_doubt(self, layer: LayerMeasures, checked: list[ProbeState]) -> bool:
         """Whether a sample, or any token on its way end to end, came near enough to a limit to call for all tokens."""
@@ -247,57 +250,6 @@ class LayerwiseComparison:
                 ties = routing.tied(margins[state.probe], arithmetic.dtype, drift)
                 state.ties = ties if state.ties is None else state.ties | ties
         return scores, arithmetic.peak
-
-    def _head(self) -> None:
-        place, chunk = Place(stage="head"), max(1, LOGITS_AT_A_TIME // self.emulator.spec.vocab)
-        with self._loading(place):  # one after the other, since each holds a head of the artifact's
-            self._precision(place, chunk)
-            with self.reference.head() as source_head:
-                self.measures.head = self._head_logic(place, source_head, chunk)
-
-    def _precision(self, place: Place, chunk: int) -> None:
-        precision, approximation, offsets = Divergence(), Divergence(), []
-        with self.heads() as (source_head, emulated_head):
-            for state in (state for state in self.states if state.end_to_end):
-                probe = state.probe
-                own = Divergence()
-                for tokens in probe.mask.nonzero().split(chunk):
-                    where = tuple(tokens.T)
-                    hidden, positions = state.source[where], probe.positions[where]
-                    source = source_head(hidden)
-                    offsets.append(source.mean(-1).abs() / centred(source).square().mean(-1).sqrt())
-                    if state.artifact is not None:
-                        logits = emulated_head(state.artifact[where])
-                        own.include(logits, source, positions)
-                        if not logits.isfinite().all():
-                            self.measures.first_non_finite = self.measures.first_non_finite or place
-                    if state.approximated is not None and not probe.emulator_only:
-                        approximation.include(
-                            source_head(state.approximated[where], substitution=self.substitution), source, positions
-                        )
-                # Rows of special tokens are no text, so they count only by not being finite.
-                if not probe.emulator_only or own.precision().mean_kl is None:
-                    precision.extend(own)
-                if probe.prompt_number and state.artifact is not None:
-                    self.measures.prompts[probe.prompt_number] = own.precision()
-            self.measures.logit_offset = float(torch.cat(offsets).nanmedian())  # a zero embedding can give 0 / 0
-            self.measures.precision = None if self.measures.unloadable else precision.precision()
-            self.measures.approximation = approximation.precision() if self.substitution else None
-
-    def _head_logic(self, place: Place, source_head: Callable[..., Tensor], chunk: int) -> StageComparison:
-        states = [state for state in self.states if state.probe.every_layer and not state.probe.emulator_only]
-        tokens = torch.cat([state.source[state.probe.mask] for state in states])
-        if self.measures.sampled:
-            tokens = spread_by_norm(tokens, HEAD_SAMPLE)
-        head, non_layer = StageComparison(place), self.unrounded.load_non_layer("head")
-        for hidden in tokens.split(chunk):
-            both = source_head(torch.cat([hidden, jittered(hidden)]), self.rounding, self.substitution)
-            wanted, moved = both.chunk(2)
-            found = self.unrounded.logits(non_layer, self._check.as_held(hidden), Arithmetic(torch.float32))
-            every = torch.ones(1, len(hidden), dtype=torch.bool, device=hidden.device)
-            errors, noise = logit_error(found, wanted)[None], logit_error(moved, wanted)[None]
-            head.include(Probe("head", every.long(), every, 1), errors, noise)
-        return head
 
     def _note_non_finite(self, place: Place) -> None:
         if any(s.artifact is not None and not s.artifact[s.probe.mask].isfinite().all() for s in self.states):

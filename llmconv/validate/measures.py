@@ -1,12 +1,27 @@
-"""What the layerwise comparison measured."""
+"""What the layerwise comparison measured, and where its probes have got to."""
 
 from dataclasses import dataclass, field
 from math import isfinite
+
+from torch import Tensor
 
 from llmconv.emulation.attention import ScoreRange
 from llmconv.errors import ArtifactError
 from llmconv.report import Place, Precision
 from llmconv.validate.logic import StageComparison
+from llmconv.validate.probes import Probe
+
+
+@dataclass
+class ProbeState:
+    """One probe's hidden states below the layer that comes next."""
+
+    probe: Probe
+    end_to_end: bool  # goes through every layer, even where it is not checked
+    source: Tensor
+    approximated: Tensor | None
+    artifact: Tensor | None  # the emulator's own, at the real dtype; None once a stage could not be loaded
+    ties: Tensor | None = None  # with experts, the tokens for which two of them nearly tied in some layer so far
 
 
 @dataclass

@@ -1,7 +1,8 @@
 """What one validation leaves for the next, after a repair: neither the source nor the tokenizer has changed."""
 
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, is_dataclass
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -9,45 +10,48 @@ from torch import Tensor
 from llmconv.reference.model import Reference
 from llmconv.report import TextResult
 from llmconv.text.check import TextCheck
-from llmconv.validate.measures import Measures
+from llmconv.validate.measures import Measures, ProbeState
 from llmconv.validate.probes import Probe
 
-MOST_BYTES = 2**30  # of hidden states on disk; any others are computed again
+MOST_BYTES = 2**28  # of the source's results; any others are computed again
 
-
-@dataclass
-class ProbeState:
-    """One probe's hidden states below the layer that comes next."""
-
-    probe: Probe
-    end_to_end: bool  # goes through every layer, even where it is not checked
-    source: Tensor
-    approximated: Tensor | None
-    artifact: Tensor | None  # the emulator's own, at the real dtype; None once a stage could not be loaded
-    ties: Tensor | None = None  # with experts, the tokens for which two of them nearly tied in some layer so far
+Result = TypeVar("Result")
 
 
 @dataclass
 class EarlierWork:
-    """Serves validations of one source with the same options and check options. With no `folder` it keeps no states."""
+    """Serves validations of one source with the same options and check options."""
 
-    folder: Path | None = None
+    room: int = 0  # bytes that are left for the source's results
     only_head_changed: bool = False  # since the last validation
     text: tuple[TextCheck, TextResult] | None = None
     below_head: tuple[Reference, list[ProbeState], Measures] | None = None
     base_kl: float | None = None  # with an adapter
-    _files: dict[tuple[int, int], Path] = field(default_factory=dict)
-    _bytes: int = 0
+    _probes: list[Probe] = field(default_factory=list)
+    _results: dict[Hashable, Any] = field(default_factory=dict)
 
-    def keep_source(self, layer: int, number: int, state: ProbeState) -> None:
-        """Keeps what the source's layer made of the probe with this number, on disk, so that memory stays level."""
-        self._bytes += state.source.nbytes * (1 if state.approximated is None else 2)
-        if self.folder and self._bytes <= MOST_BYTES:
-            self._files[layer, number] = self.folder / f"{layer}-{number}.pt"
-            torch.save((state.source, state.approximated), self._files[layer, number])
+    def adopt(self, probes: list[Probe]) -> list[Probe]:
+        """The earlier probes if these are the same. They differ if a real runtime has come within reach, or left it."""
+        if len(probes) != len(self._probes) or not all(map(_same, probes, self._probes)):
+            self._probes, self._results, self.below_head, self.base_kl = probes, {}, None, None
+        return self._probes
 
-    def restore_source(self, layer: int, number: int, state: ProbeState) -> bool:
-        """Moves the source's side of `state` past the layer, if that was kept."""
-        if path := self._files.get((layer, number)):
-            state.source, state.approximated = torch.load(path, weights_only=True)
-        return path is not None
+    def remembered(self, key: Hashable, compute: Callable[[], Result]) -> Result:
+        """A result that depends on the source and the probes alone. It is kept while there is room."""
+        if key in self._results:
+            return self._results[key]
+        result = compute()
+        if (size := _bytes_in(result)) < self.room:
+            self._results[key], self.room = result, self.room - size
+        return result
+
+
+def _same(first: Probe, second: Probe) -> bool:
+    return first.name == second.name and torch.equal(first.ids, second.ids)
+
+
+def _bytes_in(value: Any) -> int:
+    if isinstance(value, Tensor):
+        return value.untyped_storage().nbytes()
+    parts = vars(value).values() if is_dataclass(value) else value if isinstance(value, list | tuple) else ()
+    return sum(map(_bytes_in, parts))

@@ -12,8 +12,8 @@ from llmconv.reference.proof import open_reference
 from llmconv.release.wording import figure
 from llmconv.report import Finding, Precision
 from llmconv.source.checkpoint import Checkpoint
-from llmconv.validate.distances import Divergence
-from llmconv.validate.layerwise import LOGITS_AT_A_TIME, LayerwiseComparison
+from llmconv.validate.distances import LOGITS_AT_A_TIME, Divergence
+from llmconv.validate.layerwise import LayerwiseComparison
 
 MOST_LOST = 0.25  # the artifact's KL over the base's. KL is quadratic, so the error is then half the fine-tune's size.
 F16_GAIN = 64  # f16 has three more bits than bf16, which divides a KL by this

@@ -26,7 +26,7 @@ from llmconv.validate.measures import Measures
 from llmconv.validate.options import CheckOptions
 from llmconv.validate.probes import PROSE_TOKENS, Texts, build_probes
 from llmconv.validate.reuse import EarlierWork
-from llmconv.validate.sampling import HEAD_SAMPLE, SAMPLE_END, thinned
+from llmconv.validate.sampling import HEAD_SAMPLE, SAMPLE_END, shortened, thinned
 from llmconv.validate.service import service_tokens
 from llmconv.validate.settings import allowed_substitution, check_settings
 from llmconv.validate.standard.check import check_standard_folder
@@ -81,9 +81,11 @@ def _check(
     # ALiBi grows with the position and is added in half precision, so there precision falls along the row.
     end_to_end = level != "emulator" or (wanted.positions == "alibi" and options.dtype != "f32")
     sparse = not check_options.thorough and wanted.positions != "alibi" and skips_slots(checkpoint.config)
+    sampling = sparse and not wanted.experts  # a sample would leave most experts out
     probes = [probe.to(device) for probe in probes]
     if sparse and not end_to_end:
         probes = [thinned(p, boundaries) if p.length > PROSE_TOKENS and not p.every_layer else p for p in probes]
+        probes[0] = shortened(probes[0], boundaries) if sampling else probes[0]
 
     rounding = tested.rounding or traits.rounding
     overrides = tested.unrounded(right, rounding)
@@ -96,7 +98,7 @@ def _check(
         rounding,
         substitution,
         centred_residual=(tested.source.model.spec.norm, wanted.norm) == ("layer", "rms"),
-        sampling=sparse and not wanted.experts,  # a sample would leave most experts out
+        sampling=sampling,
         earlier=earlier,
     )
     measures = comparison.run(probes, end_to_end)
@@ -117,7 +119,7 @@ def _check(
     report.findings += judge_prompts(report.prompts, options)
 
     longest = max(probe.length for probe in probes if probe.every_layer)
-    report.thorough = longest >= options.max_length and not measures.sampled
+    report.thorough = longest >= options.max_length and not measures.sampled and all(p.slots is None for p in probes)
     if runtime and level != "emulator" and all(f.severity != "error" for f in report.findings):
         try:
             _run_for_real(runtime, level, tested, comparison, runs, report)
@@ -172,7 +174,7 @@ def _not_checked(comparison: LayerwiseComparison, evidence: list[Level]) -> Iter
     traits = emulator.traits
     if "device" not in evidence:
         yield f"{traits.hardware}{': use --check device' if 'device' in options.levels else ''}."
-    longest = max(probe.ids.shape[1] for probe in probes if probe.every_layer)
+    longest = max(probe.length for probe in probes if probe.every_layer)
     if longest < options.max_length:
         yield f"Past {longest} tokens, layer-by-layer checks ran only on the first layer of each kind: use --thorough."
     if comparison.measures.sampled:
@@ -183,9 +185,10 @@ def _not_checked(comparison: LayerwiseComparison, evidence: list[Level]) -> Iter
     for probe in (probe for probe in probes if probe.slots is not None):
         yield (
             f"The probe '{probe.name}' held {probe.ids.shape[1]:,} of its {probe.length:,} positions: the first and "
-            "last, some evenly spaced, and both sides of every window and bucket. For all of them, use --thorough."
+            f"last, {'' if probe.every_layer else 'some evenly spaced, '}and both sides of every window and bucket."
+            " For all of them, use --thorough."
         )
-    if max(state.probe.ids.shape[1] for state in comparison.states if state.end_to_end) < options.max_length:
+    if max(state.probe.length for state in comparison.states if state.end_to_end) < options.max_length:
         yield f"End-to-end precision past {longest} tokens: use --thorough."
     if options.max_length > (traits.longest_prompt or options.max_length):
         yield f"Prompts of more than {traits.longest_prompt:,} tokens, for which the library may pick another kernel."

@@ -3,10 +3,13 @@
 from collections import Counter
 
 import pytest
+import torch
 
 import llmconv
 from llmconv.pipeline import building
+from llmconv.validate import reuse
 from llmconv.validate.layerwise import LayerwiseComparison
+from llmconv.validate.probes import Probe
 from tests import tiny
 from tests.convert.test_repairs import gptj_with_offset_keys
 from tests.converting import edit
@@ -30,19 +33,30 @@ def assert_same_from_scratch(report):
     assert (again.verdict, again.precision, again.stages) == ("pass", report.precision, report.stages)
 
 
-def test_centred_keys_rewrite_the_biases_and_reuse_the_sources_pass(convert, tmp_path, written, monkeypatch):
-    source, advance, ran = gptj_with_offset_keys(tmp_path / "source"), LayerwiseComparison._advance_source, Counter()
-
-    def counted(*arguments):
-        outputs = advance(*arguments)
-        ran[len(written)] += outputs is not None
-        return outputs
-
-    monkeypatch.setattr(LayerwiseComparison, "_advance_source", counted)
+@pytest.mark.parametrize("room", [reuse.MOST_BYTES, 0])
+def test_centred_keys_rewrite_the_biases_and_reuse_the_sources_side(room, convert, tmp_path, written, monkeypatch):
+    source, run_source, ran = gptj_with_offset_keys(tmp_path / "source"), LayerwiseComparison._run_source, Counter()
+    monkeypatch.setattr(reuse, "MOST_BYTES", room)
+    monkeypatch.setattr(
+        LayerwiseComparison, "_run_source", lambda *args: ran.update([len(written)]) or run_source(*args)
+    )
     report = convert(source, "neuron", 2, "f16")
     assert len(written) == 2 and not any("query_key_value.weight" in key or "mlp" in key for key in written[1])
-    assert ran[1] > 0 == ran[2]
+    assert (ran[1], ran[2]) == (2, 0 if room else 2)
     assert_same_from_scratch(report)
+
+
+def test_results_are_kept_only_while_there_is_room_and_the_probes_are_the_same():
+    def probes(token):
+        return [Probe("row", torch.full((1, 4), token), torch.ones(1, 4, dtype=torch.bool), 1)]
+
+    earlier, first = reuse.EarlierWork(room=100), probes(1)
+    earlier.adopt(first)
+    kept, large = (earlier.remembered(size, lambda size=size: [torch.zeros(size)]) for size in (20, 10))
+    assert earlier.adopt(probes(1))[0] is first[0]
+    assert earlier.remembered(20, list) is kept and earlier.remembered(10, list) is not large
+    assert earlier.adopt(probes(2))[0] is not first[0]
+    assert earlier.remembered(20, list) == []
 
 
 def test_a_centred_head_is_all_that_is_written_and_run_again(convert, tmp_path, written, monkeypatch):

@@ -42,6 +42,23 @@ def test_a_report_that_says_thorough_took_every_token_through_the_head(tiny_sour
 
 
 @pytest.mark.parametrize("error", [-1, 1])
+def test_a_later_layers_window_is_probed_where_the_prose_skips_positions(error, tiny_source, convert, monkeypatch):
+    layer = DeepSpeedEmulator.layer
+
+    def faulty(self, weights, index, *rest):
+        with monkeypatch.context() as patch:
+            patch.setattr(self, "spec", self.spec.with_layers(window=200 + error * (index == 1)))
+            return layer(self, weights, index, *rest)
+
+    source = tiny_source("mistral", max_position_embeddings=300, sliding_window=200)
+    report = convert(source, "deepspeed", 2, "f16")
+    assert (report.verdict, report.thorough) == ("pass", False)
+    assert any("'prose' held 208 of its 300 positions" in gap for gap in report.not_checked)
+    monkeypatch.setattr(DeepSpeedEmulator, "layer", faulty)
+    assert convert(source, "deepspeed", 2, "f16").first_fault == llmconv.Place(stage="attention", layer=1)
+
+
+@pytest.mark.parametrize("error", [-1, 1])
 def test_a_far_window_that_is_one_token_off_fails(error, long_model, convert, monkeypatch):
     distances = Step.distances
 

@@ -15,9 +15,8 @@ from llmconv import progress
 from llmconv.reference.modes import jittered
 from llmconv.reference.stepping import Pass, SteppedModel
 from llmconv.report import Place, Precision
-from llmconv.validate.distances import Divergence, centred, relative_error
+from llmconv.validate.distances import LOGITS_AT_A_TIME, Divergence, centred, relative_error
 from llmconv.validate.layer_check import LEAST_UPDATE
-from llmconv.validate.layerwise import LOGITS_AT_A_TIME
 from llmconv.validate.logic import StageComparison
 from llmconv.validate.probes import Probe
 from llmconv.validate.standard.arithmetic import WideProducts
