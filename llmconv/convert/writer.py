@@ -19,8 +19,7 @@ from llmconv.text.carry import carried_files
 from llmconv.threads import Pool
 
 THREADS = 4
-BYTES_IN_FLIGHT = 420 * 2**20  # of output
-LARGE_BYTES = 280 * 2**20  # a larger file counts as this, so that one thread's work on it does not idle the rest
+BYTES_IN_FLIGHT = 420 * 2**20  # of output; a larger file is written alone
 
 
 def write(plan: Plan, checkpoint: Checkpoint, folder: Path) -> dict[str, FileDigest]:
@@ -57,9 +56,10 @@ def write(plan: Plan, checkpoint: Checkpoint, folder: Path) -> dict[str, FileDig
         digests |= write_ranks([file for file in plan.weights if file.kind == "ranks"], sink_for, pool, advance)
         shards = [file for file in plan.weights if file.kind == "shard"]
         digests |= zip((file.path for file in shards), pool.map(write_shard, shards), strict=True)
-        whole = [file for file in plan.weights if file.kind not in ("shard", "ranks")]
-        for file in _large_ones_spread(whole):
-            while len(running) >= THREADS or _in_flight([file, *running.values()]) > BYTES_IN_FLIGHT:
+        for file in (file for file in plan.weights if file.kind not in ("shard", "ranks")):
+            while running and (
+                len(running) >= THREADS or file.size + sum(other.size for other in running.values()) > BYTES_IN_FLIGHT
+            ):
                 finish_one()
             running[pool.submit(_write_weights, file, sink_for(file))] = file
         while running:
@@ -71,17 +71,6 @@ def side_files(plan: Plan, checkpoint: Checkpoint) -> dict[str, bytes | Path]:
     """Everything but the weights, the manifest and the reports: by path, its content or the file to copy."""
     documents = {path: json.dumps(document, indent=2).encode() for path, document in plan.documents.items()}
     return {**documents, **carried_files(checkpoint, plan.text, plan.documents.get("config.json", {}))}
-
-
-def _in_flight(files: list[WeightFile]) -> int:
-    return sum(min(file.size, LARGE_BYTES) for file in files)
-
-
-def _large_ones_spread(files: list[WeightFile]) -> list[WeightFile]:
-    """A large last file, which is the head, moves to the middle, where there are others to write beside it."""
-    if files and files[-1].size > LARGE_BYTES:
-        files.insert(len(files) // 2, files.pop())
-    return files
 
 
 def _write_weights(file: WeightFile, sink: Sink) -> FileDigest:

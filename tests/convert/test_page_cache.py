@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import llmconv
-from llmconv.convert import sink, writer
+from llmconv.convert import sink
 from llmconv.errors import MachineError
 from llmconv.release.manifest import read_manifest
 from llmconv.source import digests, page_cache
@@ -31,16 +31,9 @@ def crowd(monkeypatch):
 
         monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=1))
         monkeypatch.setattr(os, "posix_fadvise", advise)
-        for module, name, size in [
-            *(
-                (sink, name, size)
-                for name, size in (("BLOCK_BYTES", 1000), ("START_BYTES", 3000), ("WAIT_BYTES", 2**16))
-            ),
-            (writer, "LARGE_BYTES", 5000),
-            (writer, "BYTES_IN_FLIGHT", 7000),
-            (digests, "_CHUNK_BYTES", 4096),
-        ]:
-            monkeypatch.setattr(module, name, size)
+        monkeypatch.setattr(digests, "_CHUNK_BYTES", 4096)
+        for name, size in (("BLOCK_BYTES", 1000), ("START_BYTES", 3000), ("WAIT_BYTES", 2**16)):
+            monkeypatch.setattr(sink, name, size)
         return dropped
 
     return start
