@@ -18,6 +18,7 @@ from llmconv.source.digests import Hasher, hasher
 from llmconv.source.tensors import StoredTensor
 
 LAYERS_KEPT = 2  # since each rank may read a layer's tensors again
+SWEEPS = 16  # while so many layers are read, and not one for each tensor: experts come in tens of thousands
 
 
 def crowds_memory(checkpoint: Checkpoint) -> bool:
@@ -28,7 +29,7 @@ def crowds_memory(checkpoint: Checkpoint) -> bool:
 @contextmanager
 def read_once(checkpoint: Checkpoint) -> Iterator[None]:
     """Inside the block, a large source's tensors leave the page cache once they have been both read and hashed."""
-    layers = getattr(checkpoint.config, "num_hidden_layers", 1)
+    layers = getattr(checkpoint.config, "num_hidden_layers", None) or 1
     with hasher() as thread:
         trail = _Trail(thread, LAYERS_KEPT * sum(checkpoint.identity.files.values()) // layers)
         checkpoint.on_read = trail.extend if crowds_memory(checkpoint) else None
@@ -43,20 +44,26 @@ class _Trail:
 
     def __init__(self, thread: Hasher, kept: int) -> None:
         self._hasher, self._kept, self._lock = thread, kept, threading.Lock()
-        self._tensors: list[StoredTensor] = []
-        self._sizes: dict[str, int] = {}  # of all that were ever read
+        self._cached: dict[str, StoredTensor] = {}  # by key, the latest last
+        self._seen: set[str] = set()
+        self._read = self._swept = 0  # bytes, with each tensor counted once
 
     def extend(self, latest: StoredTensor) -> None:
         with self._lock:
-            self._sizes[latest.key] = latest.layout.nbytes
-            self._hasher.allowance = sum(self._sizes.values()) + self._kept
-            left, behind = [latest], 0
-            for stored in (each for each in reversed(self._tensors) if each is not latest):
-                start, length = stored.layout.start, stored.layout.nbytes
-                if behind < self._kept or self._hasher.has_yet_to_read(stored.path, start + length):
-                    left.append(stored)
-                elif length:  # zero would mean the rest of the file
-                    with suppress(OSError), stored.path.open("rb") as file:
-                        os.posix_fadvise(file.fileno(), start, length, os.POSIX_FADV_DONTNEED)
-                behind += length
-            self._tensors = left[::-1]
+            self._cached[latest.key] = self._cached.pop(latest.key, latest)
+            self._read += 0 if latest.key in self._seen else latest.layout.nbytes
+            self._seen.add(latest.key)
+            self._hasher.allowance = self._read + self._kept
+            if self._read - self._swept > self._kept // SWEEPS:
+                self._sweep()
+
+    def _sweep(self) -> None:
+        self._swept, later = self._read, 0
+        for key, stored in reversed([*self._cached.items()]):
+            start, length = stored.layout.start, stored.layout.nbytes
+            # To the kernel, a length of zero would mean the rest of the file.
+            if length and later >= self._kept and not self._hasher.has_yet_to_read(stored.path, start + length):
+                with suppress(OSError), stored.path.open("rb") as file:
+                    os.posix_fadvise(file.fileno(), start, length, os.POSIX_FADV_DONTNEED)
+                del self._cached[key]
+            later += length

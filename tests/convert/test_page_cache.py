@@ -3,6 +3,7 @@
 import errno
 import os
 from concurrent import futures
+from math import inf
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -69,10 +70,10 @@ def test_a_tensor_is_dropped_only_after_it_is_hashed_and_later_ones_are_read(tin
             with pytest.raises(futures.TimeoutError):  # it waits for the reader
                 digest.result(0.1)
             assert hasher.has_yet_to_read(first.path, first.stamp.size) and not dropped
+            hasher.allowance = inf
+            digest.result()
             for key in keys[1:]:
                 checkpoint.read(key)
-            digest.result()
-            checkpoint.read(keys[-1])
         ranges = [(each.path, each.layout.start, each.layout.nbytes) for each in (first, last)]
         assert dropped.count(ranges[0]) == 1 and ranges[1] not in dropped
 
