@@ -62,11 +62,11 @@ class LayerwiseComparison:
         """Measures every stage. With `end_to_end`, even a probe that is not checked at every layer reaches the head."""
         probes = self.earlier.adopt(probes)
         if self.earlier.only_head_changed and self.earlier.below_head:
-            self.reference, self.states, self.measures = self.earlier.below_head
+            self.states, self.measures = self.earlier.below_head
         else:
             self._below_head(probes, end_to_end)
         measures = replace(self.measures, unloadable=[*self.measures.unloadable], prompts={})
-        self.earlier.below_head = self.reference, self.states, measures
+        self.earlier.below_head = self.states, measures
         with progress.step("Checking the head"), self._loading(HEAD):
             HeadCheck(self._check, self.rounding, self.states, self.measures, self.earlier).run()
         return self.measures

@@ -25,7 +25,8 @@ class EarlierWork:
     room: int = 0  # bytes that are left for the source's results
     only_head_changed: bool = False  # since the last validation
     text: tuple[TextCheck, TextResult] | None = None
-    below_head: tuple[Reference, list[ProbeState], Measures] | None = None
+    reference: Reference | None = None  # whose head can run only once one of its own layers has
+    below_head: tuple[list[ProbeState], Measures] | None = None
     base_kl: float | None = None  # with an adapter
     _probes: list[Probe] = field(default_factory=list)
     _results: dict[Hashable, Any] = field(default_factory=dict)

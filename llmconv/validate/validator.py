@@ -90,8 +90,9 @@ def _check(
     rounding = tested.rounding or traits.rounding
     overrides = tested.unrounded(right, rounding)
     substitution = allowed_substitution(wanted, emulator)
+    earlier.reference = earlier.reference or open_reference(checkpoint, device)
     comparison = LayerwiseComparison(
-        open_reference(checkpoint, device),
+        earlier.reference,
         emulator,
         type(emulator)(emulator.files.overridden(overrides), device),
         {output.place.layer for output in plan.outputs() if output.name in overrides},

@@ -7,7 +7,8 @@ import torch
 
 import llmconv
 from llmconv.pipeline import building
-from llmconv.validate import reuse
+from llmconv.validate import layerwise, reuse
+from llmconv.validate.head_check import HeadCheck
 from llmconv.validate.layerwise import LayerwiseComparison
 from llmconv.validate.probes import Probe
 from tests import tiny
@@ -44,6 +45,11 @@ def test_centred_keys_rewrite_the_biases_and_reuse_the_sources_side(room, conver
     assert len(written) == 2 and not any("query_key_value.weight" in key or "mlp" in key for key in written[1])
     assert (ran[1], ran[2]) == (2, 0 if room else 2)
     assert_same_from_scratch(report)
+
+
+def test_the_head_runs_where_only_the_layers_results_were_kept(convert, tmp_path, monkeypatch):
+    monkeypatch.setattr(layerwise, "HeadCheck", lambda *args: HeadCheck(*args[:-1], reuse.EarlierWork()))
+    assert_same_from_scratch(convert(gptj_with_offset_keys(tmp_path / "source"), "neuron", 2, "f16"))
 
 
 def test_results_are_kept_only_while_there_is_room_and_the_probes_are_the_same():
