@@ -120,11 +120,11 @@ def planted(scratch, cases):
 def tiny_cases(scratch):
     for target, family in applicable_faults.PAIRS:
         yield (
-            tiny.save(scratch / family, family, num_hidden_layers=3),
+            tiny.save(scratch / family, family, num_hidden_layers=3, max_position_embeddings=300),
             target,
             2,
             "f16",
-            tiny.length(target, family, 160),
+            tiny.length(target, family, 300),
         )
 
 
