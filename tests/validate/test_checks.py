@@ -38,7 +38,10 @@ def test_a_wrong_rewrite_fails_although_the_files_hold_what_it_computes(tiny_sou
     ("provoked", "said"),
     [
         (lambda step: ~step.mask[:, :1].expand(-1, len(step.slots())), "only in left-padded rows"),
-        (lambda step: (torch.ones_like(step.mask[:, :1]).cumsum(0) > 1) & (step.slots() >= 0), "rows other than the first"),
+        (
+            lambda step: (torch.ones_like(step.mask[:, :1]).cumsum(0) > 1) & (step.slots() >= 0),
+            "rows other than the first",
+        ),
         (lambda step: (step.slots() >= step.prompt_length)[None], "only in cached decoding"),
         (lambda step: (step.slots() >= 256)[None], "only from position 256 on"),
     ],
