@@ -60,7 +60,7 @@ class LayerwiseComparison:
 
     def run(self, probes: list[Probe], end_to_end: bool) -> Measures:
         """Measures every stage. With `end_to_end`, even a probe that is not checked at every layer reaches the head."""
-        probes = self.earlier.adopt(probes)
+        probes = self.earlier.adopt(probes, end_to_end)
         if self.earlier.only_head_changed and self.earlier.below_head:
             self.states, self.measures = self.earlier.below_head
         else:

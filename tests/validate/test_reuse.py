@@ -1,6 +1,7 @@
 """After a repair, only what it changed is done again, and the result is that of a check from scratch."""
 
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -52,17 +53,43 @@ def test_the_head_runs_where_only_the_layers_results_were_kept(convert, tmp_path
     assert_same_from_scratch(convert(gptj_with_offset_keys(tmp_path / "source"), "neuron", 2, "f16"))
 
 
-def test_results_are_kept_only_while_there_is_room_and_the_probes_are_the_same():
-    def probes(token):
-        return [Probe("row", torch.full((1, 4), token), torch.ones(1, 4, dtype=torch.bool), 1)]
+def row(**changes):
+    return [
+        replace(Probe("row", torch.ones(1, 4, dtype=torch.int64), torch.ones(1, 4, dtype=torch.bool), 1), **changes)
+    ]
 
-    earlier, first = reuse.EarlierWork(room=100), probes(1)
-    earlier.adopt(first)
+
+def test_results_are_kept_only_while_there_is_room():
+    earlier, first = reuse.EarlierWork(room=100), row()
+    earlier.adopt(first, False)
     kept, large = (earlier.remembered(size, lambda size=size: [torch.zeros(size)]) for size in (20, 10))
-    assert earlier.adopt(probes(1))[0] is first[0]
+    assert earlier.adopt(row(), False)[0] is first[0]
     assert earlier.remembered(20, list) is kept and earlier.remembered(10, list) is not large
-    assert earlier.adopt(probes(2))[0] is not first[0]
-    assert earlier.remembered(20, list) == []
+
+
+@pytest.mark.parametrize(
+    ("probes", "end_to_end"),
+    [
+        (row(ids=torch.arange(4)[None]), False),
+        (row(mask=torch.arange(4)[None] > 0), False),
+        (row(slots=torch.tensor([0, 1, 2, 9])), False),
+        (row(prompt_length=2), False),
+        (row(), True),
+    ],
+)
+def test_other_probes_start_afresh_with_all_the_room(probes, end_to_end):
+    earlier = reuse.EarlierWork(room=100)
+    earlier.adopt(row(), False)
+    old = earlier.remembered("layer", lambda: torch.zeros(20))
+    assert earlier.adopt(probes, end_to_end) is probes
+    new = earlier.remembered("layer", lambda: torch.zeros(20))
+    assert new is not old and earlier.remembered("layer", list) is new
+
+
+def test_a_level_that_changes_between_validations_reuses_nothing(convert, tmp_path, monkeypatch):
+    run, ways = LayerwiseComparison.run, iter([True, False])
+    monkeypatch.setattr(LayerwiseComparison, "run", lambda self, probes, _: run(self, probes, next(ways, False)))
+    assert_same_from_scratch(convert(gptj_with_offset_keys(tmp_path / "source"), "neuron", 2, "f16"))
 
 
 def test_a_centred_head_is_all_that_is_written_and_run_again(convert, tmp_path, written, monkeypatch):
