@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from llmconv.release.manifest import FileDigest
@@ -60,5 +60,6 @@ class Sink:
         if wait:
             os.fdatasync(self._file.fileno())
             self._waited = self._size
-        os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        with suppress(OSError):  # a file system may refuse the advice, which loses no byte
+            os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         self._started = self._size

@@ -2,6 +2,8 @@
 
 import errno
 import os
+import sys
+import threading
 from concurrent import futures
 from math import inf
 from pathlib import Path
@@ -15,7 +17,10 @@ from llmconv.convert import sink
 from llmconv.errors import MachineError
 from llmconv.release.manifest import read_manifest
 from llmconv.source import digests, page_cache
+from tests import tiny
 from tests.source.forms import opened
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux's page cache is managed")
 
 CONVERTERS = [llmconv.to_neuron, llmconv.to_deepspeed, llmconv.to_nxd, llmconv.to_hf]
 
@@ -51,6 +56,39 @@ def test_the_files_and_digests_are_those_of_a_cached_conversion(converter, tiny_
     assert differing <= {"README.md", "llmconv-report.html"} and uncached.source == cached.source
     assert llmconv.verify(tmp_path / "uncached").verdict == "unchecked"
     assert any(path.is_relative_to(tmp_path) for path, *_ in dropped)
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_most_of_an_unchecked_source_is_dropped_stacked_experts_too(family, crowd, tmp_path, monkeypatch):
+    source = tmp_path / "source"
+    tiny.build(family, num_hidden_layers=12).save_pretrained(source, save_original_format=False)
+    dropped = crowd()
+    monkeypatch.setattr(digests.Hasher, "has_yet_to_read", lambda *args: False)
+    llmconv.to_nxd(source, tmp_path / "artifact", check="none")
+    ranges = {(offset, length) for path, offset, length in dropped if path.is_relative_to(source)}
+    assert sum(length for _, length in ranges) > 0.75 * (source / "model.safetensors").stat().st_size
+
+
+def test_a_file_system_that_refuses_the_advice_is_written_all_the_same(tiny_source, crowd, tmp_path, monkeypatch):
+    def refuse(*args):
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+    crowd()
+    monkeypatch.setattr(os, "posix_fadvise", refuse)
+    assert llmconv.to_neuron(tiny_source("llama"), tmp_path / "artifact", check="emulator").verdict == "pass"
+
+
+def test_no_tensor_is_dropped_ahead_of_the_hasher(tiny_source, crowd, monkeypatch):
+    checkpoint, dropped, resume = opened(tiny_source("llama", num_hidden_layers=6)), crowd(), threading.Event()
+    monkeypatch.setattr(digests.Hasher, "_hash", lambda *args: resume.wait())
+    with digests.hasher() as hasher, page_cache.read_once(checkpoint):
+        hasher.sha256(next(iter(checkpoint.tensors.values())).path)
+        try:
+            for key in checkpoint.tensors:
+                checkpoint.read(key)
+        finally:
+            resume.set()
+    assert not dropped
 
 
 def test_a_source_that_will_be_checked_stays_cached(tiny_source, crowd, tmp_path):
