@@ -24,13 +24,14 @@ class Step:
 
     def slots(self) -> Tensor:
         """The slots of the new tokens."""
-        return self._slots(self.start, self.mask.shape[1])
+        return self.slots_of(self.start, self.mask.shape[1])
 
     def distances(self, low: int, high: int) -> Tensor:
         """[queries, keys]: how far back each of the first `high` tokens lies from tokens `low` to `high`."""
-        return self._slots(low, high)[:, None] - self._slots(0, high)
+        return self.slots_of(low, high)[:, None] - self.slots_of(0, high)
 
-    def _slots(self, low: int, high: int) -> Tensor:
+    def slots_of(self, low: int, high: int) -> Tensor:
+        """The slots of tokens `low` to `high`."""
         return torch.arange(low, high, device=self.mask.device) if self.sparse is None else self.sparse[low:high]
 
 

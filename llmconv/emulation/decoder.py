@@ -39,7 +39,7 @@ class LayerWeights(Weights):
         """A matrix in pieces of [`inputs`, out], each dense in memory so that no product has to copy it."""
         if role not in self._cut:
             pieces = self.pop(role).split(inputs, 1)
-            self._cut[role] = [torch.empty(each.shape, device=self._device).copy_(each).T for each in pieces]
+            self._cut[role] = [each.new_empty(each.shape, dtype=torch.float32).copy_(each).T for each in pieces]
         return self._cut[role]
 
 

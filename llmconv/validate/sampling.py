@@ -1,4 +1,4 @@
-"""Fewer tokens for checks 2 and 3, chosen to provoke whatever all of them would."""
+"""Fewer tokens for checks 2 to 4, chosen to provoke whatever all of them would."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace

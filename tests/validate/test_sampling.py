@@ -10,6 +10,7 @@ from llmconv.emulation import decoder
 from llmconv.emulation.attention import Step, rotary_terms
 from llmconv.targets.deepspeed.emulator import DeepSpeedEmulator
 from llmconv.targets.neuron.emulator import NeuronEmulator
+from llmconv.validate import layerwise
 from llmconv.validate.layer_check import LayerCheck
 from llmconv.validate.logic import StageComparison
 from tests.converting import codes
@@ -71,6 +72,20 @@ def test_a_far_window_that_is_one_token_off_fails(error, long_model, convert, mo
     assert report.first_fault == llmconv.Place(stage="attention", layer=0)
 
 
+def test_a_row_that_skips_positions_meets_the_buckets_of_the_whole_row(tiny_source, convert, monkeypatch):
+    empty_slots, seen = NeuronEmulator._empty_slots, {}
+
+    def watched(self, low, high, prompt, step):
+        counts = empty_slots(self, low, high, prompt, step)
+        if step.sparse is not None:
+            seen.update(zip(step.sparse[low:high].tolist(), counts[:, 0].tolist(), strict=True))
+        return counts
+
+    monkeypatch.setattr(NeuronEmulator, "_empty_slots", watched)
+    convert(tiny_source("llama", num_hidden_layers=1, max_position_embeddings=1024), "neuron", 2, "f16", 1024)
+    assert (seen[511], seen[512], seen[1023]) == (512 - 511, 1024 - 512, 1024 - 1023)
+
+
 def test_positions_that_half_precision_cannot_hold_fail(long_model, convert, monkeypatch):
     rotated = NeuronEmulator._rotated
 
@@ -93,6 +108,22 @@ def test_a_token_outside_the_sample_that_nears_f16s_limit_warns(tiny_source, con
 
     monkeypatch.setattr(DeepSpeedEmulator, "layer", peaking)
     assert codes(convert(tiny_source("gpt2"), "deepspeed", 2, "f16"), "warning") == {"f16-headroom"}
+
+
+@pytest.mark.parametrize("large", [False, True])
+def test_noise_is_measured_after_a_layer_with_large_scores(large, tiny_source, convert, monkeypatch):
+    expected, with_noise = LayerCheck.expected, {}
+
+    def watched(self, index, *rest):
+        result = expected(self, index, *rest)
+        with_noise[index] = result.attention_noise is not None
+        return result
+
+    monkeypatch.setattr(LayerCheck, "expected", watched)
+    if large:
+        monkeypatch.setattr(layerwise, "LARGE_SCORE", 0)
+    assert convert(tiny_source("llama"), "deepspeed", 2, "f16").verdict == "pass"
+    assert with_noise == {0: False, 1: large}
 
 
 def test_a_fault_in_a_later_layer_is_confirmed_on_all_tokens(tiny_source, convert, monkeypatch):

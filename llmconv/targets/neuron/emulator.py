@@ -115,7 +115,7 @@ class NeuronEmulator(DecoderEmulator):
 
     def _empty_slots(self, low: int, high: int, prompt: bool, step: Step) -> Tensor:
         """For each query, how many masked slots its graph holds beyond the tokens so far. They count as zeros."""
-        slots = range(low, high)
+        slots = step.slots_of(low, high).tolist()
         if prompt:
             buckets = self.recipe.prompt_buckets
             size = buckets[min(bisect.bisect_left(buckets, step.prompt_length), len(buckets) - 1)]
