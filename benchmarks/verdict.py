@@ -24,7 +24,7 @@ from llmconv.validate.probes import Texts
 from tests import applicable_faults, faults, tiny
 from tests.converting import attempt, engine_for
 from tests.drawing import draw
-from tests.editing import Editor
+from tests.editing import open_editor
 
 # Short lengths save time, and leave the checks fewer tokens to find a fault with. GPT-Neo's passes its window.
 REAL = [
@@ -33,6 +33,7 @@ REAL = [
     ("EleutherAI/gpt-neo-125m", "deepspeed", 2, "f16", 272),
     ("EleutherAI/pythia-160m", "neuron", 4, "f16", 48),
     ("HuggingFaceTB/SmolLM2-135M-Instruct", "deepspeed", 3, "bf16", 48),
+    ("HuggingFaceTB/SmolLM2-135M-Instruct", "nxd", 2, "bf16", 48),
 ]
 PROMPT, CONTINUATION = 16, 32
 TOLERANCES = (1e-3, 1e-1, 1.0)
@@ -98,7 +99,7 @@ def planted(scratch, cases):
         baselines, counts = Baselines(source, length), Counter()
         false = [name for name, alarm in baselines.alarms(Path(made.artifact), made.options).items() if alarm]
         for fault in faults.CATALOGUE:
-            editor = Editor(made.artifact, scratch / "copy")
+            editor = open_editor(made.artifact, scratch / "copy")
             layer = (editor.spec.layers - 1) // 2
             fault.plant(editor, layer)
             if editor.save():
@@ -118,14 +119,9 @@ def planted(scratch, cases):
 
 
 def tiny_cases(scratch):
-    for target, family in applicable_faults.PAIRS:
-        yield (
-            tiny.save(scratch / family, family, num_hidden_layers=3, max_position_embeddings=300),
-            target,
-            2,
-            "f16",
-            tiny.length(target, family, 300),
-        )
+    for target, family in tiny.PAIRS:
+        settings = applicable_faults.settings(target) | {"max_position_embeddings": 300}
+        yield tiny.save(scratch / family, family, **settings), target, 2, "f16", tiny.length(target, family, 300)
 
 
 def main():

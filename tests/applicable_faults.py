@@ -2,8 +2,6 @@
 
 from tests import faults, tiny
 
-PAIRS = [(target, family) for target, family in tiny.PAIRS if target in ("neuron", "deepspeed")]  # that Editor opens
-
 _ALL = set(tiny.FAMILIES)
 _LEARNED = {"gpt2", "gpt_neo", "opt", "gpt_bigcode"}
 _ROTARY = _ALL - _LEARNED - {"bloom", "mpt"}
@@ -12,9 +10,10 @@ _QKV_BIAS = {"gpt2", "gpt_neox", "opt", "bloom", "qwen2", "gpt_bigcode", "starco
 _OUTPUT_BIAS = _QKV_BIAS - {"qwen2"} | {"gpt_neo"}
 _ONE_KV_HEAD = {"gemma", "falcon", "gpt_bigcode"}
 _WINDOWED = {"gpt_neo", "mistral", "ministral", "phi3", "starcoder2"}
+_KEEPS_WINDOW = {"neuron": {"mistral", "phi3"}, "deepspeed": _WINDOWED, "nxd": {"mistral", "phi3"}}
 _TIED_ON_NEURON = {"gpt2", "gpt_neo", "opt", "bloom", "gpt_bigcode", "falcon"}
 
-# The families that a fault applies to, where that is not all of them: on both targets, or on each.
+# The families that a fault applies to, where that is not all of them: on every target, or on each.
 _ONLY = {
     "q bias dropped": _QKV_BIAS,
     "v bias dropped": _QKV_BIAS,
@@ -22,29 +21,36 @@ _ONLY = {
     "k bias dropped under rotary": _QKV_BIAS & _ROTARY,
     "row parallel bias scaled by the degree": _OUTPUT_BIAS | {"gptj", "codegen"},
     "heads swapped": _ALL - _ONE_KV_HEAD,
-    "square matrix transposed": _ALL - {"qwen3", "gemma"},
+    "square matrix transposed": _ALL - {"qwen3", "qwen3_moe", "gemma"},
     "qkv cut as one block": {
         "neuron": _LAYER_NORM,
         "deepspeed": _LAYER_NORM - _ONE_KV_HEAD - {"starcoder2"},
+        "nxd": set(),
     },
-    "rotary base wrong": {"neuron": _ROTARY, "deepspeed": _ROTARY - {"gptj", "codegen"}},
-    "rotary width wrong": {"neuron": _ROTARY, "deepspeed": {"gptj", "codegen", "gpt_neox"}},
+    "rotary base wrong": {"neuron": _ROTARY, "deepspeed": _ROTARY - {"gptj", "codegen"}, "nxd": _ALL},
+    "rotary width wrong": {"neuron": _ROTARY, "deepspeed": {"gptj", "codegen", "gpt_neox"}, "nxd": set()},
     "rotary pairing wrong": _ROTARY,
-    "local layer made global": {"neuron": {"mistral", "phi3"}, "deepspeed": _WINDOWED},
-    "window off by one": {"neuron": {"mistral", "phi3"}, "deepspeed": _WINDOWED},
+    "local layer made global": _KEEPS_WINDOW,
+    "window off by one": _KEEPS_WINDOW,
     "norm from another layer": _ALL - {"olmo"},
-    "norm wrong on one rank": {"neuron": set(), "deepspeed": _ALL - {"olmo"}},
-    "epsilon wrong": {"neuron": _ALL - _LAYER_NORM, "deepspeed": _ALL - {"opt", "olmo", "starcoder2"}},
+    "norm wrong on one rank": {"neuron": set(), "deepspeed": _ALL - {"olmo"}, "nxd": _ALL - {"olmo"}},
+    "epsilon wrong": {"neuron": _ALL - _LAYER_NORM, "deepspeed": _ALL - {"opt", "olmo", "starcoder2"}, "nxd": _ALL},
     "activation wrong": {
         "neuron": {"opt"},
         "deepspeed": {"gpt2", "gpt_neo", "gpt_neox", "opt", "gpt_bigcode", "starcoder2"},
+        "nxd": set(),
     },
-    "head missing": {"neuron": _ALL - _TIED_ON_NEURON, "deepspeed": _ALL},
-    "stale safetensors beside the split": {"neuron": _ALL, "deepspeed": set()},
+    "head missing": {"neuron": _ALL - _TIED_ON_NEURON, "deepspeed": _ALL, "nxd": _ALL},
+    "stale safetensors beside the split": {"neuron": _ALL, "deepspeed": set(), "nxd": set()},
     "one position row changed": _LEARNED,
     "one dead mlp unit": _ALL - set(tiny.WITH_EXPERTS),
     "last expert changed": set(tiny.WITH_EXPERTS),
 }
+
+
+def settings(target):
+    """Of the tiny source. On NxD Inference, the padding of so small an odd vocabulary would warn by itself."""
+    return {"num_hidden_layers": 3} | ({"vocab_size": 68} if target == "nxd" else {})
 
 
 def applicable(target, family):

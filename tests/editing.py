@@ -6,14 +6,18 @@ import shutil
 from pathlib import Path
 
 import torch
+from safetensors.torch import load, save_file
+from safetensors.torch import save as serialize
 
 from llmconv.policies.mappings import FusedQKV
 from llmconv.release.manifest import MANIFEST, digest_file, list_files, read_manifest
+from llmconv.targets.nxd.layout import GATE_UP, in_layer, key_of, rank_file
 from llmconv.targets.planning import open_emulator
 
 SPLIT_MAP = "pytorch_model.bin/key_to_filename.json"
 DEEPSPEED_NAMES = {
     "attn_norm.weight": "norm_w",
+    "q_norm.weight": "self_attn.q_norm.weight",
     "o.weight": "attention.attn_ow",
     "o.bias": "attention.attn_ob",
     "up.weight": "mlp.inter_w",
@@ -22,10 +26,15 @@ DEEPSPEED_NAMES = {
 }
 
 
-class Editor:
-    """Gives writable views of the tensors: a list with one for each rank, or one in all on Neuron, or none.
+def open_editor(artifact, copy):
+    kind = RankFileEditor if read_manifest(Path(artifact)).options.target == "nxd" else PickleEditor
+    return kind(artifact, copy)
 
-    Matrices are [out, in], but q, k and v are [head, channel, in].
+
+class Editor:
+    """`views` gives writable views of the tensors: a list with one for each rank, or one in all on Neuron, or none.
+
+    Matrices are [out, in], but q, k and v are [head, channel, in]. `config` is the one that the runtime reads.
     """
 
     def __init__(self, artifact, copy):
@@ -33,12 +42,44 @@ class Editor:
         self.manifest = read_manifest(self.folder)
         self.options = self.manifest.options
         self.neuron = self.options.target == "neuron"
-        files = open_emulator(self.folder, self.options).files
-        self.spec, self.policy = files.spec, files.policy
-        self.keys = {(weight.layer, weight.role): key for key, weight in self.policy.expected(self.spec).items()}
-        self.documents = {name: json.loads((self.folder / name).read_text()) for name in self._document_names()}
-        self.config = self.documents["config.json"]
+        self.files = open_emulator(self.folder, self.options).files
+        self.spec, names = self.files.spec, self._document_names()
+        self.documents = {name: json.loads((self.folder / name).read_text()) for name in names}
+        self.config = self.documents[names[0]]
         self.loaded = {}
+
+    def save(self, mend_digests=True):
+        """Returns whether any file changed."""
+        for name, content in self.loaded.items():
+            (self.folder / name).unlink()  # it is a hard link to the original
+            self._write(self.folder / name, content)
+        edited = {name for name, doc in self.documents.items() if doc != json.loads((self.folder / name).read_text())}
+        for name in edited:
+            self._replace(name, json.dumps(self.documents[name]))
+        touched, known = edited | set(self.loaded), self.manifest.files
+        names = sorted(set(list_files(self.folder)) - {MANIFEST})
+        files = {n: digest_file(self.folder / n) if n in touched or n not in known else known[n] for n in names}
+        if mend_digests:
+            self._replace(MANIFEST, self.manifest.model_copy(update={"files": files}).model_dump_json())
+        return files != known
+
+    def _replace(self, name, text):
+        (self.folder / name).unlink()
+        (self.folder / name).write_text(text)
+
+    def _file(self, name):
+        if name not in self.loaded:
+            self.loaded[name] = self._read(self.folder / name)
+        return self.loaded[name]
+
+
+class PickleEditor(Editor):
+    """For transformers-neuronx and DeepSpeed."""
+
+    def __init__(self, artifact, copy):
+        super().__init__(artifact, copy)
+        self.policy = self.files.policy
+        self.keys = {(weight.layer, weight.role): key for key, weight in self.policy.expected(self.spec).items()}
 
     def views(self, layer, role):
         part, _, leaf = role.partition(".")
@@ -75,22 +116,6 @@ class Editor:
     def state_dict(self):
         return {key: self._stored(key).clone() for key in self.keys.values()}
 
-    def save(self, mend_digests=True):
-        """Returns whether any file changed."""
-        for name, content in self.loaded.items():
-            (self.folder / name).unlink()  # it is a hard link to the original
-            with (self.folder / name).open("wb") as file:
-                torch.save(content, file)
-        edited = {name for name, doc in self.documents.items() if doc != json.loads((self.folder / name).read_text())}
-        for name in edited:
-            self._replace(name, json.dumps(self.documents[name]))
-        touched, known = edited | set(self.loaded), self.manifest.files
-        names = sorted(set(list_files(self.folder)) - {MANIFEST})
-        files = {n: digest_file(self.folder / n) if n in touched or n not in known else known[n] for n in names}
-        if mend_digests:
-            self._replace(MANIFEST, self.manifest.model_copy(update={"files": files}).model_dump_json())
-        return files != known
-
     def _qkv(self, layer, index, leaf):
         spec = self.spec
         if self.neuron:
@@ -111,10 +136,6 @@ class Editor:
     def _document_names(self):
         return ["config.json", SPLIT_MAP] if self.neuron else ["config.json"]
 
-    def _replace(self, name, text):
-        (self.folder / name).unlink()
-        (self.folder / name).write_text(text)
-
     def _stored(self, key):
         if self.neuron:
             return self._file(f"pytorch_model.bin/{self.documents[SPLIT_MAP][key]}")
@@ -122,7 +143,50 @@ class Editor:
         tensors[key] = tensors[key].clone()  # a tied head shares the embedding's storage
         return tensors[key]
 
-    def _file(self, name):
-        if name not in self.loaded:
-            self.loaded[name] = torch.load(self.folder / name, weights_only=True)
-        return self.loaded[name]
+    def _read(self, path):
+        return torch.load(path, weights_only=True)
+
+    def _write(self, path, content):
+        with path.open("wb") as file:
+            torch.save(content, file)
+
+
+class RankFileEditor(Editor):
+    """For NxD Inference."""
+
+    def views(self, layer, role):
+        part = role.partition(".")[0]
+        if part.startswith("expert"):
+            number, matrix = part.removeprefix("expert").split("_")
+            stacks = [tensors[in_layer(layer, GATE_UP)] for tensors in self._ranks()]
+            return [stack[int(number)].t().chunk(2)[("gate", "up").index(matrix)] for stack in stacks]
+        if part == "positions":
+            return []
+        found = [tensors[key] for tensors in self._ranks() if (key := key_of(role, layer)) in tensors]
+        return [tensor.unflatten(0, (-1, self.spec.head_dim)) for tensor in found] if part in "qkv" else found
+
+    def whole_layer(self, layer):
+        prefix = in_layer(layer, "")
+        return [tensors[key] for tensors in self._ranks() for key in sorted(tensors) if key.startswith(prefix)]
+
+    def remove(self, layer, role):
+        del self._ranks()[0][key_of(role, layer)]
+
+    def _document_names(self):
+        return ["neuron_config.json"]
+
+    def _ranks(self):
+        return [self._file(rank_file(rank)) for rank in range(self.options.degree)]
+
+    def _read(self, path):
+        return load(path.read_bytes())
+
+    def _write(self, path, content):
+        save_file(content, path)
+
+    def save(self, mend_digests=True):
+        """safetensors orders a file in its own way, so one whose tensors are as they were is left alone."""
+        for name, tensors in list(self.loaded.items()):
+            if serialize(tensors) == serialize(self._read(self.folder / name)):
+                del self.loaded[name]
+        return super().save(mend_digests)

@@ -142,7 +142,8 @@ def rotary_pairing_wrong(editor, layer):
 
 @fault()
 def attention_scale_wrong(editor, layer):
-    for view in editor.views(layer, "q.weight") + editor.views(layer, "q.bias"):
+    part = "q_norm" if editor.spec.qk_norm else "q"  # the norm would undo a scale on Q
+    for view in editor.views(layer, f"{part}.weight") + editor.views(layer, f"{part}.bias"):
         view.mul_(editor.spec.head_dim**-0.5)
 
 
@@ -208,8 +209,8 @@ def head_missing(editor, layer):
 
 @fault("head")
 def head_stale(editor, layer):
-    (head,) = editor.views(None, "head.weight")
-    head.add_(0.05 * head.float().std() * torch.randn(head.shape, generator=torch.Generator().manual_seed(0)))
+    for head in editor.views(None, "head.weight"):
+        head.add_(0.05 * head.float().std() * torch.randn(head.shape, generator=torch.Generator().manual_seed(0)))
 
 
 @fault()
@@ -232,8 +233,8 @@ def stale_safetensors_beside_the_split(editor, layer):
 
 @fault("embedding")
 def one_embedding_row_changed(editor, layer):
-    (table,) = editor.views(None, "embed.weight")
-    table[-2] = table[-3]
+    for table in editor.views(None, "embed.weight"):
+        table[-2] = table[-3]
 
 
 @fault("embedding")
@@ -271,4 +272,5 @@ def placed(planted, report, editor, layer):
 def seen_by_probes(report):
     """By running the artifact, and so without the exact comparisons."""
     errors = [finding for finding in report.findings if finding.severity == "error"]
-    return any(finding.check != "structure" or finding.code == "missing-tensor" for finding in errors)
+    unloadable = any("could not be loaded" in line for line in report.not_checked)
+    return unloadable or any(finding.check != "structure" or finding.code == "missing-tensor" for finding in errors)

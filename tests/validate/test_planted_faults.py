@@ -6,9 +6,9 @@ from safetensors.torch import load_file, save_file
 
 import llmconv
 from tests import faults, tiny
-from tests.applicable_faults import PAIRS, applicable
+from tests.applicable_faults import applicable, settings
 from tests.converting import attempt, codes, messages
-from tests.editing import Editor
+from tests.editing import open_editor
 
 LAYER = 1
 
@@ -21,7 +21,7 @@ def artifact(tiny_source, tmp_path_factory):
         if (target, family) not in made:
             length = tiny.length(target, family)
             output = tmp_path_factory.mktemp("artifact") / family
-            report = attempt(tiny_source(family, num_hidden_layers=3), output, target, 2, "f16", length)
+            report = attempt(tiny_source(family, **settings(target)), output, target, 2, "f16", length)
             assert report.verdict == "pass"
             made[target, family] = output
         return made[target, family]
@@ -30,18 +30,18 @@ def artifact(tiny_source, tmp_path_factory):
 
 
 def planted(artifact, copy, plant, layer=LAYER, mend_digests=True):
-    editor = Editor(artifact, copy)
+    editor = open_editor(artifact, copy)
     plant(editor, layer)
     assert editor.save(mend_digests)
     return llmconv.check(editor.folder, check="emulator")
 
 
-@pytest.mark.parametrize(("target", "family"), PAIRS)
+@pytest.mark.parametrize(("target", "family"), tiny.PAIRS)
 def test_the_catalogue(target, family, artifact, tmp_path):
     """Every fault is planted. Each artifact validates another third of them, and the benchmark validates all."""
-    missed, applied, turn = [], set(), PAIRS.index((target, family))
+    missed, applied, turn = [], set(), tiny.PAIRS.index((target, family))
     for number, fault in enumerate(faults.CATALOGUE):
-        editor = Editor(artifact(target, family), tmp_path / str(number))
+        editor = open_editor(artifact(target, family), tmp_path / str(number))
         fault.plant(editor, LAYER)
         if not editor.save():
             continue
@@ -55,9 +55,9 @@ def test_the_catalogue(target, family, artifact, tmp_path):
     assert applied == applicable(target, family)
 
 
-@pytest.mark.parametrize("target", ["neuron", "deepspeed"])
-def test_an_edit_that_changes_nothing_still_passes(target, artifact, tmp_path):
-    editor = Editor(artifact(target, "gpt2"), tmp_path / "copy")
+@pytest.mark.parametrize(("target", "family"), [("neuron", "gpt2"), ("deepspeed", "gpt2"), ("nxd", "llama")])
+def test_an_edit_that_changes_nothing_still_passes(target, family, artifact, tmp_path):
+    editor = open_editor(artifact(target, family), tmp_path / "copy")
     editor.whole_layer(LAYER)
     assert not editor.save()
     assert llmconv.check(editor.folder, check="emulator").verdict == "pass"
