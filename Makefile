@@ -4,14 +4,18 @@ MODEL ?= distilbert/distilgpt2
 # The versions under which artifacts' tokenizers are tested, each in a small environment with no torch.
 OLD_TRANSFORMERS := $(patsubst %,.venv/transformers-%/installed,4.43 4.46 4.47)
 
-.PHONY: demo test lint
+.PHONY: demo setup test lint
 
 demo: .venv/installed
 	$(BIN)/llmconv neuron $(MODEL) --tp 4 --amp f16 -o demo/neuron
 	$(BIN)/llmconv deepspeed $(MODEL) --mp 2 --dtype f16 -o demo/deepspeed
 	$(BIN)/llmconv generate demo/deepspeed --prompt "The best thing about the sea is" --max-new-tokens 20
 
-test: .venv/installed-dev $(OLD_TRANSFORMERS)
+setup: .venv/installed-dev $(OLD_TRANSFORMERS)
+
+# Many tests start llmconv anew, and each would compile it again where Python is told to write no bytecode.
+test: setup
+	$(BIN)/python -m compileall -q llmconv
 	$(BIN)/pytest -n auto --dist worksteal $(ARGS)
 
 lint: .venv/installed-dev
@@ -31,7 +35,7 @@ lint: .venv/installed-dev
 	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev,deepspeed,sftp,sign]"
 	touch $@
 
-.venv/transformers-%/installed: | .venv/installed
-	$(BIN)/python -m venv --without-pip $(@D)
-	$(BIN)/pip --python $(@D)/bin/python install --quiet "transformers==$*.*" jinja2
+.venv/transformers-%/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet "transformers==$*.*" jinja2
 	touch $@

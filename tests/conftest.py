@@ -11,6 +11,16 @@ torch.set_num_threads(1)  # the models are tiny, and the tests run in parallel
 transformers.logging.disable_progress_bar()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="give every family every degree, dtype and planted fault")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--full"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full")])
+        items[:] = [item for item in items if not item.get_closest_marker("full")]
+
+
 @pytest.fixture(scope="session")
 def tiny_source(tmp_path_factory):
     """A tiny checkpoint's folder, shared between tests: do not change it."""

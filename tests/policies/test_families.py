@@ -1,5 +1,7 @@
 """Every family, target, degree and dtype, against transformers itself."""
 
+from itertools import product
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -124,9 +126,16 @@ def test_every_family_has_a_tiny_model():
     assert set(tiny.FAMILIES) == set(MODEL_TYPES)
 
 
-@pytest.mark.parametrize("dtype", ["f32", "f16", "bf16"])
-@pytest.mark.parametrize("degree", [1, 2, 8])
-@pytest.mark.parametrize(("target", "family"), tiny.PAIRS)
+def conversions():
+    """Without --full, a family meets each degree and each dtype once on a target, paired anew for the next family."""
+    for turn, (target, family) in enumerate(tiny.PAIRS):
+        for (row, degree), (column, dtype) in product(enumerate([1, 2, 8]), enumerate(TOLERANCE)):
+            yield pytest.param(
+                target, family, degree, dtype, marks=[pytest.mark.full] if (row + column + turn) % 3 else []
+            )
+
+
+@pytest.mark.parametrize(("target", "family", "degree", "dtype"), list(conversions()))
 def test_conversion_passes_and_matches_transformers(target, family, degree, dtype, tiny_source, convert):
     # NxD Inference pads the vocabulary, and among so few tokens the padding would take a share worth a warning.
     source = tiny_source(family, vocab_size=72) if target == "nxd" else tiny_source(family)

@@ -37,8 +37,8 @@ def planted(artifact, copy, plant, layer=LAYER, mend_digests=True):
 
 
 @pytest.mark.parametrize(("target", "family"), tiny.PAIRS)
-def test_the_catalogue(target, family, artifact, tmp_path):
-    """Every fault is planted. Each artifact validates another third of them, and the benchmark validates all."""
+def test_the_catalogue(target, family, artifact, tmp_path, pytestconfig):
+    """Every fault is planted. Without --full, each artifact validates another quarter of them."""
     missed, applied, turn = [], set(), tiny.PAIRS.index((target, family))
     for number, fault in enumerate(faults.CATALOGUE):
         editor = open_editor(artifact(target, family), tmp_path / str(number))
@@ -46,7 +46,7 @@ def test_the_catalogue(target, family, artifact, tmp_path):
         if not editor.save():
             continue
         applied.add(fault.name)
-        if (number + turn) % 3 == 0:
+        if (number + turn) % 4 == 0 or pytestconfig.getoption("--full"):
             report = llmconv.check(editor.folder, check="emulator")
             seen = faults.seen_by_probes(report) or not fault.reached
             if not (report.verdict == "fail" and seen and faults.placed(fault, report, editor, LAYER)):
