@@ -101,8 +101,9 @@ def q_and_k_exchanged(editor, layer):
 @fault()
 def square_matrix_transposed(editor, layer):
     views = [view.t() for view in editor.views(layer, "o.weight")]
-    if editor.spec.attention_width == editor.spec.hidden:
-        scatter(views, torch.cat(views).t())
+    whole = torch.cat(views)
+    if whole.shape == whole.t().shape:  # padded heads widen it
+        scatter(views, whole.t())
 
 
 @fault()
