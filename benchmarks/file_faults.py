@@ -14,7 +14,7 @@ TINY_KINDS = ("chat_fine_tune", "like_llama_3", "rules_that_the_class_ignores")
 def tiny_cases(scratch):
     for kind in TINY_KINDS:
         source = sources.with_licence(sources.save(scratch / kind, kind))
-        yield from ((source, target, 2, "f16", 48) for target in ("neuron", "deepspeed"))
+        yield from ((source, target, 2, "f16", 48) for target in ("neuron", "deepspeed", "nxd"))
 
 
 def planted(scratch, cases):

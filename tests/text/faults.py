@@ -296,7 +296,10 @@ def listed_file_renamed(copy):
 @fault("structure")
 def file_that_torch_cannot_open(copy):
     """It lacks the record of its format's version, which holds no weights."""
-    path = min([*copy.folder.glob("tp_*.pt"), *copy.folder.glob("*/p[0-9]*")], key=lambda path: path.stat().st_size)
+    archives = [*copy.folder.glob("tp_*.pt"), *copy.folder.glob("*/p[0-9]*")]
+    if not archives:  # NxD Inference's rank files are safetensors
+        return
+    path = min(archives, key=lambda path: path.stat().st_size)
     with zipfile.ZipFile(path) as archive:
         records = {name: archive.read(name) for name in archive.namelist() if not name.endswith("/version")}
     copy.remove(path.relative_to(copy.folder).as_posix())
