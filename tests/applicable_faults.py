@@ -57,3 +57,12 @@ def applicable(target, family):
     """The names of the faults that must change this artifact. No other may."""
     only = {name: rule[target] if isinstance(rule, dict) else rule for name, rule in _ONLY.items()}
     return {fault.name for fault in faults.CATALOGUE if family in only.get(fault.name, _ALL)}
+
+
+def shared_out(target):
+    """Each family's share of the faults. Of those that a fault applies to, the one with the fewest takes it."""
+    shares = {family: set() for served_by, family in tiny.PAIRS if served_by == target}
+    for fault in faults.CATALOGUE:
+        if takers := [family for family in shares if fault.name in applicable(target, family)]:
+            shares[min(takers, key=lambda family: len(shares[family]))].add(fault.name)
+    return shares

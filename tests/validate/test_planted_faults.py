@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 
 import llmconv
 from tests import faults, tiny
-from tests.applicable_faults import applicable, settings
+from tests.applicable_faults import applicable, settings, shared_out
 from tests.converting import attempt, codes, messages
 from tests.editing import open_editor
 
@@ -38,21 +38,21 @@ def planted(artifact, copy, plant, layer=LAYER, mend_digests=True):
 
 @pytest.mark.parametrize(("target", "family"), tiny.PAIRS)
 def test_the_catalogue(target, family, artifact, tmp_path, pytestconfig):
-    """Every fault is planted. Without --full, each artifact validates another quarter of them."""
-    missed, applied, turn = [], set(), tiny.PAIRS.index((target, family))
-    for number, fault in enumerate(faults.CATALOGUE):
+    """Without --full, each fault is planted once on each target, and the families share them out."""
+    full = pytestconfig.getoption("--full")
+    expected = applicable(target, family) if full else shared_out(target)[family]
+    missed, applied = [], set()
+    for number, fault in enumerate(fault for fault in faults.CATALOGUE if full or fault.name in expected):
         editor = open_editor(artifact(target, family), tmp_path / str(number))
         fault.plant(editor, LAYER)
-        if not editor.save():
-            continue
-        applied.add(fault.name)
-        if (number + turn) % 4 == 0 or pytestconfig.getoption("--full"):
+        if editor.save():
+            applied.add(fault.name)
             report = llmconv.check(editor.folder, check="emulator")
             seen = faults.seen_by_probes(report) or not fault.reached
             if not (report.verdict == "fail" and seen and faults.placed(fault, report, editor, LAYER)):
                 missed.append((fault.name, report.verdict, report.first_fault, messages(report)))
     assert not missed
-    assert applied == applicable(target, family)
+    assert applied and applied == expected
 
 
 @pytest.mark.parametrize(("target", "family"), [("neuron", "gpt2"), ("deepspeed", "gpt2"), ("nxd", "llama")])
