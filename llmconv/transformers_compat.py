@@ -131,6 +131,10 @@ MODEL_NAMES = (
     _CACHE_NAMES := PrivateName("transformers.generation.utils", "ALL_CACHE_NAMES"),
     _CONV1D := PrivateName("transformers.pytorch_utils", "Conv1D"),
     _EXACT_GELU := PrivateName("transformers.activations", "GELUActivation"),
+    _TANH_GELU := PrivateName("transformers.activations", "GELUTanh"),
+    _NEW_GELU := PrivateName("transformers.activations", "NewGELUActivation"),
+    _FAST_GELU := PrivateName("transformers.activations", "FastGELUActivation"),
+    _ACCURATE_GELU := PrivateName("transformers.activations", "AccurateGELUActivation"),
     _SET_TQDM_HOOK := PrivateName("transformers.utils.logging", "set_tqdm_hook"),
     _FORWARD_OUTPUT := PrivateName("transformers.modeling_outputs", "CausalLMOutput"),
     _GENERATE_OUTPUT := PrivateName("transformers.generation", "GenerateDecoderOnlyOutput"),
@@ -384,6 +388,11 @@ def has_transposed_experts(module: Any) -> bool:
 def is_exact_gelu(module: Any) -> bool:
     """Returns whether a module is transformers' GELU without the tanh approximation."""
     return isinstance(module, _EXACT_GELU.resolve())
+
+
+def is_tanh_gelu(module: Any) -> bool:
+    """Returns whether a module is one of transformers' spellings of the tanh approximation of GELU."""
+    return any(isinstance(module, name.resolve()) for name in (_TANH_GELU, _NEW_GELU, _FAST_GELU, _ACCURATE_GELU))
 
 
 # Generation

@@ -16,7 +16,7 @@ from llmconv.report import (
 )
 
 # Raise this when a change to the checks could change an artifact's verdict. A re-run then validates it again.
-CHECKS_VERSION = 2
+CHECKS_VERSION = 3
 
 STRICT_CODE = "strict"  # the code of the error that --strict adds
 QUANTIZED_FOLDER_CODE = "folder-quantized"  # the code of the note on a folder that another tool quantized
@@ -32,7 +32,7 @@ _SEVERITIES = ("error", "warning", "info")
 NOISE_MULTIPLE = 20.0
 LEAST_THRESHOLD = 3e-5
 BLUNT_THRESHOLD = 0.05  # a threshold above this catches few bugs, and the report says so
-MAX_APPROXIMATION_KL = 5e-4  # the KL allowed for a runtime's tanh GELU or fixed norm epsilon
+MAX_APPROXIMATION_KL = 5e-4  # the KL allowed for a runtime's other form of GELU, or its fixed norm epsilon
 
 # The half-step check: a quantized weight's distance from the source, in steps. The excess is for fp32 rounding.
 MAX_STEPS = 0.501

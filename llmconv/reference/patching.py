@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from llmconv.reference.rounding import Substitution
-from llmconv.transformers_compat import is_exact_gelu
+from llmconv.transformers_compat import is_exact_gelu, is_tanh_gelu
 
 
 @contextmanager
@@ -39,6 +39,8 @@ def apply_substitution(modules: Iterable[nn.Module], substitution: Substitution)
         for module in modules:
             if substitution.tanh_gelu and (is_exact_gelu(module) or isinstance(module, nn.GELU)):
                 stack.enter_context(patch_attribute(module, "forward", partial(F.gelu, approximate="tanh")))
+            if substitution.exact_gelu and is_tanh_gelu(module):
+                stack.enter_context(patch_attribute(module, "forward", F.gelu))
             if substitution.eps is not None and isinstance(module, nn.LayerNorm):
                 stack.enter_context(patch_attribute(module, "eps", substitution.eps))
         yield

@@ -35,10 +35,11 @@ class Substitution:
     """The allowed approximations that the runtime makes."""
 
     tanh_gelu: bool = False  # the tanh approximation replaces exact GELU
+    exact_gelu: bool = False  # exact GELU replaces the tanh approximation
     eps: float | None = None  # a fixed epsilon that replaces the epsilon of each LayerNorm
 
     def __bool__(self) -> bool:
-        return self.tanh_gelu or self.eps is not None
+        return self.tanh_gelu or self.exact_gelu or self.eps is not None
 
 
 EXACT = Substitution()

@@ -5,9 +5,9 @@ the decoding loop, because the engine manages the KV cache and all ranks must ta
 """
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from llmconv.errors import ArtifactError, InputError, UnsupportedError
 from llmconv.numerics import TORCH_DTYPES
 from llmconv.options import Options
 from llmconv.serving.backend import Backend
+from llmconv.serving.steps import open_steps
 from llmconv.system import progress
 from llmconv.transformers_compat import (
     CustomDecodingLoop,
@@ -134,13 +135,20 @@ class LoadedModel(CustomDecodingLoop, PreTrainedModel, GenerationMixin):
         logits: Any = () if config.return_dict_in_generate and config.output_logits else None
         finished = torch.zeros(batch_size, dtype=torch.bool, device=input_ids.device)
         input_ids = input_ids.long()
-        with self._reserve_cache(length), progress.step("Generating", length - prompt_length) as advance:
+        # Ranks must all take the same steps, so they never run ahead.
+        runs_ahead = input_ids.is_cuda and input_ids.device == self.device and self._options.tp_size == 1
+        with (
+            self._reserve_cache(length),
+            progress.step("Generating", length - prompt_length) as advance,
+            open_steps(self._stream if runs_ahead else None) as start_step,
+        ):
 
             def step(new_ids: Tensor, total: int) -> Tensor:
                 return backend.step(new_ids, mask[:, :total], last_only=True)[:, -1].to(input_ids.device)
 
-            raw: Tensor | None = step(input_ids, prompt_length)
-            while raw is not None:
+            get_logits = start_step(partial(step, input_ids, prompt_length))
+            for total in range(prompt_length + 1, length + 1):
+                raw = get_logits()
                 if logits is not None:
                     logits += (raw.clone(),)
                 processed = logits_processor(input_ids, raw)
@@ -148,35 +156,27 @@ class LoadedModel(CustomDecodingLoop, PreTrainedModel, GenerationMixin):
                     scores += (processed,)
                 chosen = processed.softmax(-1).multinomial(1)[:, 0] if config.do_sample else processed.argmax(-1)
                 chosen = backend.agree(chosen)
+                # A finished sequence is fed its chosen token, because the pad token may be outside the vocabulary.
+                if total < length:
+                    get_logits = start_step(partial(step, chosen[:, None], total))
                 tokens = chosen if pad is None else torch.where(finished, pad, chosen)
                 input_ids = torch.cat([input_ids, tokens[:, None]], 1)
                 if streamer is not None:
                     streamer.put(tokens.cpu())
                 finished = backend.agree(finished | stopping_criteria(input_ids, scores))
                 advance(1)
-                if (total := input_ids.shape[1]) >= length:
+                if finished.all():
                     break
-                # A finished sequence is fed its chosen token, because the pad token may be outside the vocabulary.
-                raw = self._run_unless(finished.all(), partial(step, chosen[:, None], total))
         if streamer is not None:
             streamer.end()
         if config.return_dict_in_generate:
             return make_generate_output(input_ids, scores, logits)
         return input_ids
 
-    def _run_unless(self, all_finished: Tensor, step: Callable[[], Tensor]) -> Tensor | None:
-        """Returns the next step's logits, or None if all sequences have finished.
-
-        A single GPU is given the step before the host waits for `all_finished`, so that the GPU never waits for the
-        host. That wastes one step at the end. Ranks must all take the same steps, so they wait first.
-        """
-        if not all_finished.is_cuda or self._options.tp_size > 1:
-            return None if all_finished else step()
-        on_host = all_finished.to("cpu", non_blocking=True)
-        copied = torch.cuda.current_stream(all_finished.device).record_event()
-        logits = step()
-        copied.synchronize()
-        return None if on_host else logits
+    @cached_property
+    def _stream(self) -> torch.cuda.Stream:
+        """The stream of all steps. It is kept because PyTorch reuses freed memory only within a stream."""
+        return torch.cuda.Stream(self.device)
 
     @contextmanager
     def _reserve_cache(self, length: int) -> Iterator[None]:

@@ -348,6 +348,8 @@ def _judge_approximation(measures: Measures) -> Iterator[Finding]:
     made = []
     if substitution.tanh_gelu:
         made.append("the tanh approximation of GELU instead of exact GELU")
+    if substitution.exact_gelu:
+        made.append("exact GELU instead of its tanh approximation")
     if substitution.eps is not None:
         made.append(f"a fixed norm epsilon of {format_figure(substitution.eps)} instead of the source's epsilon")
     kl = measures.approximation.mean_kl

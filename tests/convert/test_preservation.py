@@ -125,6 +125,16 @@ def test_the_two_approximations_are_reported_with_their_cost(tiny_source, conver
         assert ("epsilon" in message) == replaces_epsilon
 
 
+@pytest.mark.parametrize(
+    "activation", ["gelu", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_new", "gelu_fast", "gelu_accurate"]
+)
+def test_deepspeed_computes_exact_gelu_in_a_gated_mlp(tiny_source, convert, activation):
+    report = convert(tiny_source("llama", hidden_act=activation), "deepspeed")
+    notes = [each.message for each in report.findings if each.code == "approximation"]
+    assert report.verdict == "pass"
+    assert ["uses exact GELU" in note for note in notes] == ([] if activation == "gelu" else [True])
+
+
 def test_rope_is_written_in_the_spelling_that_transformers_4_reads(tiny_source, convert):
     source = tiny_source("llama", rope_theta=5e5)
     assert "rope_parameters" in (source / "config.json").read_text()

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from llmconv.emulation.attention import alibi_slopes, rotary_terms
 from llmconv.policies.spec import Spec
+from llmconv.targets.deepspeed.dependent_launch import choose_launch_options, wait_for_inputs
 
 # The fastest settings in a sweep on an H200, over head dimensions 128 and 256, batch sizes 1 and 8, and 200 and 2,000
 # tokens.
@@ -28,10 +29,11 @@ class DecodeAttention:
 
     def __init__(self, spec: Spec, max_length: int, device: torch.device) -> None:
         self._spec, self._windows = spec, [min(window or max_length, max_length) for window in spec.windows]
-        self._position = torch.zeros(1, dtype=torch.int32, device=device)
+        self.position = torch.zeros(1, dtype=torch.int32, device=device)  # the cache position of the next token
         # For each layer: the address of its keys, the address of its values, and the stride between attention heads.
         self._caches = torch.zeros(spec.layers, 3, dtype=torch.long, device=device)
         self._slopes = alibi_slopes(spec.heads).to(device) if spec.positions == "alibi" else None
+        self._launch_options = choose_launch_options(device)
         positions = torch.arange(max_length, device=device)
         self._cos_and_sin = rotary_terms(spec.rotary, positions) if spec.rotary else (None, None)
 
@@ -42,7 +44,7 @@ class DecodeAttention:
 
     def seek(self, position: int) -> None:
         """Sets the cache position of the next token."""
-        self._position.fill_(position)
+        self.position.fill_(position)
 
     def __call__(self, layer: int, qkv: Tensor, padding: Tensor) -> Tensor:
         """Caches the new token's keys and values, and returns its attention context.
@@ -57,7 +59,7 @@ class DecodeAttention:
         _attend_to_part[heads, parts](
             qkv,
             self._caches,
-            self._position,
+            self.position,
             padding,
             *self._cos_and_sin,
             self._slopes,
@@ -76,8 +78,19 @@ class DecodeAttention:
             BLOCK=max(1, TILE // (width * qkv.itemsize)),
             STAGES=STAGES,
             num_warps=1,
+            **self._launch_options,
         )
-        _join_parts[(heads,)](sums, tops, totals, context, parts, SIZE=spec.head_dim, WIDTH=width, PARTS=MOST_PARTS)
+        _join_parts[(heads,)](
+            sums,
+            tops,
+            totals,
+            context,
+            parts,
+            SIZE=spec.head_dim,
+            WIDTH=width,
+            PARTS=MOST_PARTS,
+            **self._launch_options,
+        )
         return context
 
 
@@ -104,12 +117,14 @@ def _attend_to_part(
     INTERLEAVED: tl.constexpr,
     BLOCK: tl.constexpr,
     STAGES: tl.constexpr,
+    EARLY: tl.constexpr,
 ):
     """Computes a partial softmax over one part of the keys of one attention head.
 
     Stores the maximum score in `tops`, the sum of exp(score - maximum) in `totals`, and the sum of the values weighted
     by those terms in `sums`. SIZE is the head dimension, and WIDTH is SIZE rounded up to a power of two.
     """
+    wait_for_inputs(EARLY)
     batch_head, part, parts = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
     sequence, head, group = batch_head // HEADS, batch_head % HEADS, HEADS // KV_HEADS
     dtype = qkv.dtype.element_ty
@@ -202,8 +217,19 @@ def _compute_scores(dots, distances, scale, slope, dtype: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["parts"])
-def _join_parts(sums, tops, totals, context, parts, SIZE: tl.constexpr, WIDTH: tl.constexpr, PARTS: tl.constexpr):
+def _join_parts(
+    sums,
+    tops,
+    totals,
+    context,
+    parts,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PARTS: tl.constexpr,
+    EARLY: tl.constexpr,
+):
     """Stores the context of one attention head, merged from the partial results of `_attend_to_part`."""
+    wait_for_inputs(EARLY)
     batch_head, channels = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
     index, used, in_head = batch_head * parts + tl.arange(0, PARTS), tl.arange(0, PARTS) < parts, channels < SIZE
     top, total = tl.load(tops + index, used, float("-inf")), tl.load(totals + index, used, 0.0)

@@ -1,4 +1,4 @@
-"""Runs decode steps as CUDA graphs. One launch covers all layers, whereas eager decoding is bound by the host."""
+"""Runs decode steps as CUDA graphs. One launch covers the whole model, whereas eager decoding is bound by the host."""
 
 import gc
 import os
@@ -21,59 +21,68 @@ from llmconv.targets.deepspeed.group import Group
 SWITCH = "LLMCONV_CUDA_GRAPHS"  # set to 0 to decode eagerly
 MOST_GRAPHS = 8  # for each model; the least recently used graph is dropped
 
+Attend = Callable[[int, Tensor], Tensor]  # takes a layer's index and its QKV, and returns the attention context
+RunLayers = Callable[[Tensor, Attend], Tensor]  # takes the first layer's input, and returns the last layer's output
+
 
 @dataclass(frozen=True)
 class _Step:
-    """A graph of the layers, and the tensors that it reads and writes."""
+    """A graph from token ids to logits, and the tensors that it reads and writes."""
 
     graph: torch.cuda.CUDAGraph
-    hidden: Tensor
+    ids: Tensor
     padding: Tensor
-    output: Tensor
+    logits: Tensor
 
 
 class GraphEngine(KernelEngine):
     """Prefills as `KernelEngine` does, and replays a CUDA graph for each decode step. Multi-rank models decode eagerly.
 
-    A graph contains DeepSpeed's kernels for everything but attention. Those kernels fix the batch size and the
-    workspace address, so graphs are cached under these two values. Lengths, padding and the KV cache address are read
-    from GPU memory, so one graph serves any sequence.
+    A graph contains llmconv's attention kernel, and DeepSpeed's other kernels unless `GatedRmsLayers` replaces them.
+    It fixes the batch size and the workspace address, so graphs are cached under these two values. Lengths, padding and
+    the KV cache address are read from GPU memory, so one graph serves any sequence.
     """
 
     def __init__(self, files: DeepSpeedFiles, options: Options, group: Group) -> None:
         super().__init__(files, options, group)
         self._steps: dict[tuple[int, int], _Step] = {}
-        self.uses_graphs = options.tp_size == 1 and os.environ.get(SWITCH) != "0" and self._build_attention()
+        self.uses_graphs = options.tp_size == 1 and os.environ.get(SWITCH) != "0" and self._build_kernels()
 
     def start(self, length: int | None = None) -> None:
         super().start(length)
         self._step: _Step | None = None
 
     @torch.inference_mode(False)
-    def _build_attention(self) -> bool:
-        """Compiles the attention kernel by running it once, and returns whether that worked."""
+    def _build_kernels(self) -> bool:
+        """Compiles the Triton kernels by running them once, and returns whether that worked."""
         spec, zeros = self.spec, partial(torch.zeros, dtype=self._dtype, device=self.device)
         try:
-            with progress.step("Building the decoding kernel"):
-                from llmconv.targets.deepspeed.decode_attention import DecodeAttention  # which imports Triton
+            with progress.step("Building the decoding kernels"):
+                # These modules import Triton.
+                from llmconv.targets.deepspeed.decode_attention import DecodeAttention
+                from llmconv.targets.deepspeed.decode_layers import GatedRmsLayers
 
                 self._attention = DecodeAttention(spec, self.options.max_length, self.device)
                 keys, values = zeros(2, 1, spec.heads, 1, spec.head_dim)
                 self._attention.use([(keys, values)] * spec.layers)
                 self._attention(0, zeros(1, 1, spec.qkv_width), zeros(1, dtype=torch.long))
+                self._run_layers: RunLayers = self._run_deepspeed_layers
+                if spec.norm == "rms":
+                    self._run_layers = GatedRmsLayers(spec, self._layers, self.device)
+                    self._run_layers(zeros(1, 1, spec.hidden), lambda *_: zeros(1, 1, spec.attention_width))
                 self._capture = Capturer()
         except Exception as error:  # Triton, its C compiler and ptxas share no exception class
             warnings.warn(
-                "Triton could not build llmconv's decode attention kernel, so decoding runs without CUDA graphs and "
+                "Triton could not build llmconv's decoding kernels, so decoding runs without CUDA graphs and "
                 f"is slower. Set {SWITCH}=0 to skip this build. Triton's error: {str(error)[-1000:]}",
                 stacklevel=2,
             )
             return False
         return True
 
-    def _run(self, ids: Tensor, mask: Tensor) -> Tensor:
+    def _run(self, ids: Tensor, mask: Tensor, last_only: bool) -> Tensor:
         if not (self.uses_graphs and self._cached):
-            return super()._run(ids, mask)
+            return super()._run(ids, mask, last_only)
         self._attention.seek(self._cached)
         if self._step is None:
             self._attention.use([self._get_kv_cache(layer) for layer in self._layers])
@@ -82,10 +91,10 @@ class GraphEngine(KernelEngine):
         step = self._step
         if self._padded:
             torch.sum(mask == 0, 1, out=step.padding)
-        step.hidden.copy_(self._embed(ids, mask))
+        step.ids.copy_(ids)
         step.graph.replay()
         self._cached += 1
-        return step.output.clone()
+        return step.logits.clone()
 
     def _get_kv_cache(self, layer: Any) -> tuple[Tensor, Tensor]:
         """Returns the prompt's keys and values as [batch, heads, positions, head_dim], with room for more positions."""
@@ -121,21 +130,25 @@ class GraphEngine(KernelEngine):
 
         Writes garbage to the next cache position, which the first replay overwrites.
         """
-        hidden = torch.zeros(batch_size, 1, self.spec.hidden, dtype=self._dtype, device=self.device)
+        ids = torch.zeros(batch_size, 1, dtype=torch.long, device=self.device)
         padding = torch.zeros(batch_size, dtype=torch.long, device=self.device)
         beside = next((step.graph for step in self._steps.values()), None)
-        graph, output = self._capture(partial(self._run_layers, hidden, padding), beside)
-        return _Step(graph, hidden, padding, output)
+        graph, logits = self._capture(partial(self._decode, ids, padding), beside)
+        return _Step(graph, ids, padding, logits)
 
-    def _run_layers(self, hidden: Tensor, padding: Tensor) -> Tensor:
-        """Runs all layers for one decode step, with DeepSpeed's attention temporarily replaced by `DecodeAttention`."""
+    def _decode(self, ids: Tensor, padding: Tensor) -> Tensor:
+        """Returns the logits of one decode step."""
+        hidden = self._embed(ids, lambda: (self._attention.position - padding).clamp(min=0)[:, None])
+        return self._compute_logits(self._run_layers(hidden, partial(self._attention, padding=padding)))
+
+    def _run_deepspeed_layers(self, hidden: Tensor, attend: Attend) -> Tensor:
+        """Runs DeepSpeed's layers for one decode step, with their attention temporarily replaced by `attend`."""
         for index, layer in enumerate(self._layers):
 
-            def attend(qkv_out: Any, layer_past: Any, index: int = index, **_: Any) -> tuple[Tensor, ...]:
-                qkv = qkv_out if isinstance(qkv_out, Tensor) else qkv_out[0]
-                return self._attention(index, qkv, padding), *layer_past
+            def compute_attention(qkv_out: Any, layer_past: Any, index: int = index, **_: Any) -> tuple[Tensor, ...]:
+                return attend(index, qkv_out if isinstance(qkv_out, Tensor) else qkv_out[0]), *layer_past
 
-            layer.attention.compute_attention = attend
+            layer.attention.compute_attention = compute_attention
             try:
                 hidden = layer.forward(self._add_spare_tokens(hidden))
             finally:
@@ -147,7 +160,9 @@ class Capturer:
     """Captures all graphs on one dedicated stream, because PyTorch reuses freed memory only within a stream."""
 
     def __init__(self) -> None:
-        self._stream = torch.cuda.Stream()
+        # PyTorch hands out 32 streams of each priority in turn, and keeps a cuBLAS workspace for each stream. A
+        # workspace that other code allocated could be freed while a graph uses it, so avoid the default priority.
+        self._stream = torch.cuda.Stream(priority=-1)
 
     def __call__(
         self, work: Callable[[], Tensor], beside: torch.cuda.CUDAGraph | None

@@ -1,7 +1,7 @@
 """Runs a model on DeepSpeed's kernels. One rank's layers use the kernels; the embedding and `lm_head` use PyTorch."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -123,9 +123,11 @@ class KernelEngine:
             spare = self._spare[: pieces[0].numel() * self.spec.hidden]
             with self._group.together(all_reduces, spare), _report_out_of_memory(shortage):
                 mask = mask.to(self.device)
-                parts = [self._run(part.to(self.device), mask[:, : self._cached + part.shape[1]]) for part in pieces]
-                hidden = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
-                return self._compute_logits(hidden[:, -1:] if last_only else hidden)
+                parts = [
+                    self._run(part.to(self.device), mask[:, : self._cached + part.shape[1]], last_only)
+                    for part in pieces
+                ]
+                return parts[-1] if last_only or len(parts) == 1 else torch.cat(parts, 1)
 
     def _prepare_prefill(self, mask: Tensor, prompt: int) -> None:
         self._batch_size, self._padded = len(mask), not mask.all()
@@ -187,17 +189,17 @@ class KernelEngine:
         for layer in self._layers:
             layer.layer_past = None
 
-    def _run(self, ids: Tensor, mask: Tensor) -> Tensor:
-        """Runs the embedding and all layers on the new tokens, and returns the last hidden states."""
+    def _run(self, ids: Tensor, mask: Tensor, last_only: bool) -> Tensor:
+        """Runs the model on the new tokens, and returns their logits, or with `last_only` the last token's."""
         new, total = ids.shape[1], mask.shape[1]
-        hidden, alibi = self._embed(ids, mask), self._no_alibi
+        hidden, alibi = self._embed(ids, lambda: compute_position_ids(mask)[:, -new:]), self._no_alibi
         masks = {window: self._build_mask(mask, new, window) for window in set(self.spec.windows)}
         if self._positions:
             self._positions.seek(self._cached, total)
         for layer, window in zip(self._layers, self.spec.windows, strict=True):
             hidden = layer.forward(self._add_spare_tokens(hidden), attention_mask=masks[window], alibi=alibi)
         self._cached = total
-        return hidden
+        return self._compute_logits(hidden[:, -1:] if last_only else hidden)
 
     def _add_spare_tokens(self, hidden: Tensor) -> Tensor:
         """Returns `hidden` in a buffer of twice the size, if the hidden size is at most `bounds.NARROW`.
@@ -225,7 +227,8 @@ class KernelEngine:
             fill /= -10000  # BloomSelfAttention multiplies by this
         return torch.zeros(hide.shape, dtype=self._dtype, device=self.device).masked_fill_(hide, fill)
 
-    def _embed(self, ids: Tensor, mask: Tensor) -> Tensor:
+    def _embed(self, ids: Tensor, compute_positions: Callable[[], Tensor]) -> Tensor:
+        """Returns the first layer's input. Position ids are computed only if the model has a position embedding."""
         non_layer = self._non_layer
         hidden = F.embedding(ids, non_layer["embed.weight"])
         if self.spec.embed_multiplier != 1:
@@ -233,7 +236,7 @@ class KernelEngine:
         if self.spec.projected_dim:
             hidden = F.linear(hidden, non_layer["project_in.weight"])
         if self.spec.positions == "learned":
-            positions = compute_position_ids(mask)[:, -ids.shape[1] :] + self.spec.position_offset
+            positions = compute_positions() + self.spec.position_offset
             hidden = hidden + F.embedding(positions, non_layer["positions.weight"])
         return self._norm(hidden, "embed_norm") if self.spec.embed_norm else hidden
 

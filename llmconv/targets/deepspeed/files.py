@@ -81,8 +81,9 @@ class DeepSpeedFiles(ArtifactFiles):
         with as_artifact_error():
             raw = read_json(folder / CONFIG)
             spec = kernel_spec(read_artifact_spec(raw, folder / CONFIG), options.tp_size)
-        # gelu.cu computes only the tanh approximation of GELU.
-        self.spec = replace(spec, activation="gelu_tanh") if spec.activation == "gelu_erf" else spec
+        # gelu.cu computes exact GELU in a gated MLP, and the tanh approximation in any other MLP.
+        gelu = "gelu_erf" if spec.gated else "gelu_tanh"
+        self.spec = replace(spec, activation=gelu) if spec.activation in ("gelu_erf", "gelu_tanh") else spec
         self.model_type: str = raw["model_type"]
         self.policy = get_policy(self.model_type)
         self._indexes: dict[int | None, dict[str, StoredTensor]] = {}

@@ -115,8 +115,9 @@ def build_layer(
 
     if bounds.norm_is_overwritten(spec, options.tp_size):
         attention.qkv_func = _project_outside_workspace(attention.qkv_func, attention.attn_qkvw)
+    attention.adjust_qkv = _build_clip_and_qk_norm(spec, options.tp_size, weights, group.device)
     if spec.qkv_clip or spec.qk_norm:
-        attention.qkv_func = _add_clip_and_qk_norm(attention.qkv_func, spec, options.tp_size, weights, group.device)
+        attention.qkv_func = _adjust_projection(attention.qkv_func, attention.adjust_qkv)
     if isinstance(positions, Rotation):
         attention.score_context_func = positions.before(attention.score_context_func)
     if isinstance(positions, Alibi):
@@ -145,7 +146,7 @@ def _build_config(spec: Spec, options: Options, rotary_in_kernel: bool) -> Any:
     from deepspeed.ops.transformer.inference.config import DeepSpeedInferenceConfig
     from deepspeed.utils.types import ActivationFuncType, NormType
 
-    activations = {"gelu_tanh": "GATED_GELU" if spec.gated else "GELU", "relu": "ReLU", "silu": "GATED_SILU"}
+    activations = {"gelu_tanh": "GELU", "gelu_erf": "GATED_GELU", "relu": "ReLU", "silu": "GATED_SILU"}
     rotary = spec.rotary if rotary_in_kernel else None
     return DeepSpeedInferenceConfig(
         hidden_size=spec.hidden,
@@ -191,10 +192,19 @@ def _project_outside_workspace(norm_and_project: Operation, matrix: Tensor) -> O
     return project
 
 
-def _add_clip_and_qk_norm(
-    project: Operation, spec: Spec, tp_size: int, weights: dict[str, Tensor], device: torch.device
-) -> Operation:
-    """Wraps the QKV projection with the model's QKV clipping and per-head query and key norms, if it has them."""
+def _adjust_projection(project: Operation, adjust_qkv: Operation) -> Operation:
+    """Wraps the fused norm and QKV kernel, so that `adjust_qkv` changes the projection in place."""
+
+    def project_and_adjust(**arguments: Any) -> tuple[Tensor, Tensor]:
+        fused, normed = project(**arguments)
+        adjust_qkv(fused)
+        return fused, normed
+
+    return project_and_adjust
+
+
+def _build_clip_and_qk_norm(spec: Spec, tp_size: int, weights: dict[str, Tensor], device: torch.device) -> Operation:
+    """Returns a function that applies the model's QKV clipping and per-head query and key norms, if it has them."""
     counts = dict(zip(HEAD_NORMS, (spec.heads // tp_size, spec.kv_heads // tp_size), strict=True))
 
     def stack_per_head(leaf: str) -> Tensor | None:
@@ -205,17 +215,15 @@ def _add_clip_and_qk_norm(
 
     gain, shift = stack_per_head("weight"), stack_per_head("bias")
 
-    def project_and_adjust(**arguments: Any) -> tuple[Tensor, Tensor]:
-        fused, normed = project(**arguments)
+    def adjust_qkv(fused: Tensor) -> None:
         if spec.qkv_clip:
             fused.clamp_(-spec.qkv_clip, spec.qkv_clip)
         if gain is not None:
             heads = fused.unflatten(-1, (-1, spec.head_dim))[:, :, : len(gain)]
             scaled = apply_norm(heads.float(), spec.norm, spec.eps, weight=None, bias=None).mul_(gain)
             heads.copy_(scaled if shift is None else scaled.add_(shift))
-        return fused, normed
 
-    return project_and_adjust
+    return adjust_qkv
 
 
 def _copy_input_first(project: Operation) -> Operation:

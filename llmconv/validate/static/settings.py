@@ -35,10 +35,11 @@ ROPE_FIELDS_HINT = "The runtime library reads transformers 4's RoPE fields, neve
 
 
 def allowed_substitution(wanted: Spec, emulator: Emulator) -> Substitution:
-    """Returns the allowed approximations (tanh GELU, a fixed norm epsilon) that the runtime makes on this model."""
+    """Returns the allowed approximations that the runtime makes on this model: another GELU, or a fixed epsilon."""
     actual = emulator.spec
     return Substitution(
         tanh_gelu=(wanted.activation, actual.activation) == ("gelu_erf", "gelu_tanh"),
+        exact_gelu=(wanted.activation, actual.activation) == ("gelu_tanh", "gelu_erf"),
         eps=actual.eps if emulator.traits.fixed_eps and actual.eps != wanted.eps else None,
     )
 
@@ -77,7 +78,7 @@ def _find_differences(wanted: Spec, emulator: Emulator) -> Iterator[tuple[str, o
     for field in sorted(unlisted):
         if getattr(wanted, field) != getattr(actual, field, None):
             yield field, getattr(wanted, field), getattr(actual, field, None), "attention", 0
-    if wanted.activation != actual.activation and not allowed.tanh_gelu:
+    if wanted.activation != actual.activation and not (allowed.tanh_gelu or allowed.exact_gelu):
         yield "the activation", wanted.activation, actual.activation, "mlp", 0
     if wanted.eps != actual.eps and allowed.eps is None:
         yield "the norm epsilon", wanted.eps, actual.eps, "attention", 0

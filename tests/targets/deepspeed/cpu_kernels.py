@@ -86,7 +86,7 @@ class CpuKernels:
 
     def rms_mlp_gemm(self, attention, residual, both, down, gamma, eps, *rest):
         up, gate = (F.rms_norm(residual.add_(attention), gamma.shape, gamma, eps) @ both).chunk(2, -1)
-        gate = F.gelu(gate, approximate="tanh") if rest[3] == GATED_GELU else F.silu(gate)
+        gate = F.gelu(gate) if rest[3] == GATED_GELU else F.silu(gate)
         return (up * gate) @ down, residual
 
     def fused_gemm_gelu(self, normed, up, scale, bias, down, *_):

@@ -28,11 +28,13 @@ def converted(folder, family, mp=1, dtype="f32", **settings):
 
 
 def source_of(artifact):
-    """With the kernels' form of GELU, which MPT's config cannot ask for."""
+    """With the kernels' form of GELU, which is exact only in a gated MLP."""
     model = transformers.AutoModelForCausalLM.from_pretrained(artifact.parent / "source", attn_implementation="eager")
-    for module in model.modules():
+    for module in list(model.modules()):
         if isinstance(module, torch.nn.GELU):
             module.approximate = "tanh"
+        if hasattr(module, "gate_proj") and "GELU" in type(module.act_fn).__name__:
+            module.act_fn = transformers.activations.GELUActivation()
     return model
 
 

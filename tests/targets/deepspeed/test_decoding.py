@@ -20,6 +20,8 @@ CASES = {
         "qwen3",
         {"num_attention_heads": 4, "num_hidden_layers": 1, "rope_parameters": models.YARN},
     ),
+    "gated-gelu": ("gemma", SMALL | {"num_hidden_layers": 1, "num_key_value_heads": 1}),
+    "rms-norm-biased": ("llama", SMALL | {"num_key_value_heads": 1, "attention_bias": True}),
 }
 
 

@@ -83,6 +83,7 @@ def test_graphs_and_eager_decoding_agree(tmp_path, monkeypatch, case, record_pro
     longest = min(graphs.options.max_length, 2048)
     # A growing batch, padding, the edge of a window of 40, a prompt of one token, and the last cache position.
     runs = [run(12, (0,), 3), run(50, (0, 7, 30), 16), run(6, (0,), 5), run(longest, (0, 90, 3), 8)]
+    runs.append(run(5, (0, 1, 2) * 3, 2))  # too large a batch for split matmuls
     found, usual = decoded(graphs, runs), decoded(eager, runs)
     assert torch.equal(found, decoded(launched, runs))
 
@@ -95,9 +96,34 @@ def test_graphs_and_eager_decoding_agree(tmp_path, monkeypatch, case, record_pro
     assert figures["error"] < 1.2
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma"])
+@pytest.mark.parametrize(("dtype", "hidden"), [("f16", 256), ("bf16", 640), ("f32", 256)])
+def test_the_triton_kernels_compute_what_deepspeeds_kernels_do(tmp_path, monkeypatch, family, dtype, hidden):
+    from deepspeed.ops.transformer.inference.op_binding.base import BaseOp
+
+    engine = engine_for(models.converted(tmp_path, family, dtype=dtype, hidden_size=hidden), monkeypatch, True)
+    ours, theirs, config = engine._run_layers, BaseOp.inference_module, engine._layers[0].config
+    torch.manual_seed(0)
+    residual, update, weight = 2 * torch.randn(3, 50, 1, hidden, device="cuda", dtype=engine._dtype)
+    weight, eps = weight[0, 0], engine.spec.eps
+    normed, total = theirs.pre_rms_norm(update, residual, weight, eps)
+    pairs = [
+        (ours.add_and_norm(residual, None, weight), theirs.rms_norm(residual, weight, eps)),
+        (ours.add_and_norm(residual, update.transpose(0, 1), weight), normed),
+        (residual, total),
+        (ours.activate(update), theirs.gated_activation(update, torch.zeros_like(weight), config.mlp_act_func_type)),
+    ]
+    for found, wanted in pairs:  # in fp32, the other form of GELU would be 1e-4 away
+        assert (found - wanted).float().norm() <= wanted.float().norm() * (1e-6 if dtype == "f32" else 2e-5)
+
+
 @pytest.mark.parametrize("padding", [(0,), (0, 3, 8)])
-def test_running_a_step_ahead_changes_no_token(tmp_path, padding):
-    model = llmconv.load(models.converted(tmp_path, "llama", dtype="f16", **WIDE))
+@pytest.mark.parametrize("graphs", ["0", "1"])
+@pytest.mark.parametrize("case", ["llama-f16", "gptj-f16", "bloom-f16", "opt-post-norm"])
+def test_running_a_step_ahead_changes_no_token(tmp_path, monkeypatch, case, graphs, padding):
+    family, dtype, sizes = CASES[case]
+    monkeypatch.setenv(decoding.SWITCH, graphs)
+    model = llmconv.load(models.converted(tmp_path, family, dtype=dtype, **sizes))
     ids, mask = models.batch(9, padding)
 
     def generate(device, **settings):  # the loop runs ahead only if the ids are on the GPU
@@ -112,6 +138,34 @@ def test_running_a_step_ahead_changes_no_token(tmp_path, padding):
         wanted = generate("cpu", **settings)
         assert generate("cuda", **settings) == generate("cuda", streamer=streamer, **settings) == wanted
         assert torch.stack(streamed[1:], 1).tolist() == [sequence[9:] for sequence in wanted]
+
+
+def test_a_slow_step_or_a_slow_caller_changes_no_logit(tmp_path):
+    """Each stream must wait for the other, and must not reuse memory that the other still reads."""
+    model = llmconv.load(models.converted(tmp_path, "gpt2", dtype="f16", **WIDE))
+    ids, mask = models.batch(9, (0, 3))
+    settings = {"max_new_tokens": 12, "pad_token_id": 0, "eos_token_id": None, "do_sample": False}
+    settings |= {"return_dict_in_generate": True, "output_logits": True}
+
+    def generate(device, **more):
+        output = model.generate(ids.to(device), attention_mask=mask.to(device), **settings, **more)
+        return torch.stack(output.logits).cpu()
+
+    def delay(result):
+        torch.cuda._sleep(10**7)
+        return result
+
+    def fail(ids, scores):
+        raise KeyError
+
+    wanted, step = generate("cpu"), model._backend.step
+    assert torch.equal(generate("cuda", logits_processor=[lambda ids, scores: delay(scores)]), wanted)
+    model._backend.step = lambda *arguments, **keywords: step(*delay(arguments), **keywords)
+    assert torch.equal(generate("cuda"), wanted)
+    with pytest.raises(KeyError):
+        generate("cuda", stopping_criteria=[fail])
+    model._backend.step = step
+    assert torch.equal(generate("cpu"), wanted)
 
 
 def test_graphs_outlive_other_batches_other_models_and_a_moved_workspace(tmp_path, monkeypatch):
