@@ -20,15 +20,17 @@ from llmconv.report import Finding, Report
 from llmconv.system import progress
 from llmconv.verdict import make_failed_report
 
-# transformers and torch read these variables on import, so only the command line can set them in time.
+# transformers and torch read most of these variables on import, so only the command line can set them in time.
 ENVIRONMENT = {
     "TRANSFORMERS_VERBOSITY": "error",
     "THP_MEM_ALLOC_ENABLE": "1",  # without huge pages, a new tensor's page faults cost more than filling it
     "OMP_WAIT_POLICY": "PASSIVE",  # idle threads that spin would starve the writer's threads and other jobs
     "GOMP_SPINCOUNT": "20000",  # but spin briefly between two operations, because waking a thread is slow
+    "HF_DEACTIVATE_ASYNC_LOAD": "1",  # the checks load no values, so the loader's threads would only fight for the GIL
 }
-# Python's default is 10. A full collection visits the millions of objects that imports and plans have allocated.
-FULL_COLLECTION_PERIOD = 300
+# For the three generations; Python's defaults are 700, 10 and 10. Imports and plans allocate millions of objects that
+# are not garbage, and a full collection visits them all.
+COLLECTION_THRESHOLDS = (20_000, 10, 10)
 
 
 class Interrupted(LlmconvError):
@@ -54,7 +56,7 @@ class Program(click.Group):
             os.environ.setdefault(name, value)
         atexit.register(gc.freeze)  # saves a second of garbage-collecting torch and transformers at exit
         thresholds = gc.get_threshold()
-        gc.set_threshold(*thresholds[:2], FULL_COLLECTION_PERIOD)
+        gc.set_threshold(*COLLECTION_THRESHOLDS)
         try:
             return super().main(args, *rest, **options)
         finally:

@@ -15,6 +15,7 @@ from llmconv.policies.model import Lazy
 from llmconv.policies.spec import Spec
 from llmconv.report import Finding, Place, Rewrite
 from llmconv.source.weights.tensors import all_finite, is_open_bound
+from llmconv.system.buffers import allocate
 from llmconv.text.versions import TextReader
 
 STRIP_COLUMNS = 128  # the number of columns that are transposed at a time
@@ -23,7 +24,7 @@ BATCH_OUTPUTS, BATCH_BYTES = 8, 8 * 2**20  # the limits of a batch; a larger out
 
 
 def _copy_contiguous(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    result = torch.empty(tensor.shape, dtype=dtype)
+    result = allocate(tensor.shape, dtype)
     if tensor.dim() != 2 or tensor.stride(1) == 1 or result.nbytes < SMALL_BYTES:
         return result.copy_(tensor)
     # Rows that are a power of two apart compete for the same CPU cache lines. Copying through a padded buffer is

@@ -20,6 +20,7 @@ from llmconv.policies.roles import (
 )
 from llmconv.policies.spec import Spec
 from llmconv.report import Rewrite
+from llmconv.system.buffers import allocate
 
 Rewritten = tuple[Model, list[Rewrite]]
 BLOCK_ELEMENTS = 2**20  # the number of elements that are converted to fp32 at a time
@@ -257,7 +258,7 @@ def pair_rotary_in_halves(model: Model) -> Rewritten:
 
     def reordered(lazy: Lazy) -> Lazy:
         rows = (torch.arange(0, lazy.shape[0], spec.head_dim)[:, None] + order).flatten()
-        return lazy.moved(partial(torch.index_select, dim=0, index=rows))
+        return lazy.moved(partial(_select_rows, rows))
 
     layers = [_map_parts(roles, ("q", "k", "q_norm", "k_norm"), reordered) for roles in model.layers]
     description = (
@@ -266,6 +267,12 @@ def pair_rotary_in_halves(model: Model) -> Rewritten:
     )
     spec = spec.with_layers(rotary=replace(rotary, interleaved=False))
     return Model(spec, model.non_layer, layers), [Rewrite(name="rotary-in-halves", description=description)]
+
+
+def _select_rows(rows: Tensor, tensor: Tensor) -> Tensor:
+    if not tensor.is_cpu:  # a quantized tensor's selection is first tried on the meta device
+        return tensor.index_select(0, rows)
+    return torch.index_select(tensor, 0, rows, out=allocate((len(rows), *tensor.shape[1:]), tensor.dtype))
 
 
 def can_fold_head_bias(spec: Spec) -> bool:

@@ -16,6 +16,7 @@ from llmconv.release.manifest import FileDigest
 from llmconv.source.checkpoint import Checkpoint
 from llmconv.source.page_cache import is_too_large_to_cache
 from llmconv.system import progress
+from llmconv.system.buffers import reuse_buffers
 from llmconv.system.threads import Pool
 from llmconv.text.carry import collect_auxiliary_files
 
@@ -35,16 +36,17 @@ def write(plan: Plan, checkpoint: Checkpoint, folder: Path, will_be_read: bool =
         else:
             (folder / path).write_bytes(content)
 
-    # If memory is tight, caching the output would evict the source, and the checks would find neither in the page
-    # cache.
+    # If memory is tight, caching the output would evict the source.
     cached = will_be_read and not is_too_large_to_cache(checkpoint)
+    threads = min(THREADS, max(2, torch.get_num_threads()))  # more threads than cores would starve the source's hasher
     digests: dict[str, FileDigest] = {}
     running: dict[Future[FileDigest], WeightFile] = {}
     with (
         progress.step("Writing", plan.size) as advance,
-        share_torch_threads(min(THREADS, len(plan.weights))),
-        Pool(THREADS) as disk,
-        Pool(THREADS) as pool,
+        share_torch_threads(min(threads, len(plan.weights))),
+        reuse_buffers(),
+        Pool(threads) as disk,
+        Pool(threads) as pool,
     ):
 
         def open_sink(file: WeightFile) -> Sink:
@@ -68,7 +70,7 @@ def write(plan: Plan, checkpoint: Checkpoint, folder: Path, will_be_read: bool =
         digests |= zip((file.path for file in shards), pool.map(write_shard, shards), strict=True)
         for file in (file for file in plan.weights if file.kind not in ("shard", "ranks")):
             while running and (
-                len(running) >= THREADS or file.size + sum(other.size for other in running.values()) > BYTES_IN_FLIGHT
+                len(running) >= threads or file.size + sum(other.size for other in running.values()) > BYTES_IN_FLIGHT
             ):
                 wait_for_a_file()
             running[pool.submit(_write_weights, file, open_sink(file))] = file

@@ -46,10 +46,13 @@ class LayerWeights(Weights):
         return self[key] if key in self._experts else None
 
     def split_by_inputs(self, role: str, inputs: int) -> list[Tensor]:
-        """Returns a matrix as shards of shape [`inputs`, out]. Each is dense, which makes it quick to read."""
+        """Returns a matrix as shards of shape [`inputs`, out].
+
+        Each shard is made dense once, unless it is in fp16, which every matmul copies to fp32 anyway.
+        """
         if role not in self._shards:
             pieces = self.pop(role).split(inputs, 1)
-            self._shards[role] = [each.contiguous().T for each in pieces]
+            self._shards[role] = [each.T if each.dtype == torch.float16 else each.contiguous().T for each in pieces]
         return self._shards[role]
 
 

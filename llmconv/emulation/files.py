@@ -18,7 +18,7 @@ from llmconv.policies.roles import Shape
 from llmconv.policies.spec import Spec
 from llmconv.report import Finding
 from llmconv.source.config.parsing import parse_config
-from llmconv.source.weights.tensors import SourceTensor
+from llmconv.source.weights.tensors import SourceTensor, StoredTensor
 
 CONFIG = "config.json"
 Files = TypeVar("Files", bound="ArtifactFiles")
@@ -51,6 +51,7 @@ class ArtifactFiles(ABC):
 
     spec: Spec  # what the runtime will compute
     largest_fp8_code = 448
+    on_read: Callable[[StoredTensor], None] | None = None
 
     def __init__(self, folder: Path, options: Options) -> None:
         self.folder, self.options = folder, options
@@ -87,7 +88,15 @@ class ArtifactFiles(ABC):
                 f"{list(shape)}. Convert the model again.",
             )
         with as_artifact_error():
-            return self._cast_as_loader_does(name, stored.read())
+            return self._cast_as_loader_does(name, self.read_stored(stored))
+
+    def read_stored(self, stored: SourceTensor) -> Tensor:
+        """Returns a tensor as it is stored. Raises `ArtifactError` if its file cannot be read."""
+        if self.on_read:
+            for part in stored.parts:
+                self.on_read(part)
+        with as_artifact_error():
+            return stored.read()
 
     def read_codes(self, name: Name, shape: Shape) -> Tensor:
         """Returns the int8 or FP8 codes of a quantized matrix of this shape, unpacked."""

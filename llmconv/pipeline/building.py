@@ -1,6 +1,5 @@
 """Writes an artifact into the staging folder, validates it, applies any repairs, and compiles it."""
 
-from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from math import inf
 from typing import TYPE_CHECKING, Any
@@ -15,7 +14,7 @@ from llmconv.policies.binding import Source
 from llmconv.release.manifest import FileDigest
 from llmconv.release.staging import Staging
 from llmconv.report import Report, Stage
-from llmconv.source.page_cache import evict_after_reading
+from llmconv.source.page_cache import evict_while_writing
 from llmconv.targets import get_target
 from llmconv.targets.runtime import RealRuntime
 from llmconv.validate.levels import get_real_runtime, require_level
@@ -79,7 +78,7 @@ class Builder:
     def build(self) -> tuple[Report, dict[str, FileDigest], Plan]:
         """Returns the report, the digests of the weight files, and the plan of the artifact now in staging."""
         checks, compiling = self.request.check_options, self.options.compiled
-        with evict_after_reading(self.source.checkpoint) if checks.level == "none" else nullcontext():
+        with evict_while_writing(self.source.checkpoint, will_be_checked=checks.level != "none"):
             self._write(Repairs())
         report = assemble_report(self.source, self.plan, None)
         if checks.level != "none":

@@ -18,6 +18,7 @@ from llmconv.policies.roles import (
 )
 from llmconv.policies.spec import Spec
 from llmconv.source.weights.tensors import Select
+from llmconv.system.buffers import allocate
 
 Label = tuple[int | None, str]  # (layer index, role); the index is None outside the layers
 
@@ -114,7 +115,10 @@ def concat_rows(parts: Sequence[Lazy], groups: int = 1) -> Lazy:
     """
 
     def load(dtype: torch.dtype) -> Tensor:
-        return torch.cat([part.load(dtype).unflatten(0, (groups, -1)) for part in parts], 1).flatten(0, 1)
+        loaded = [part.load(dtype).unflatten(0, (groups, -1)) for part in parts]
+        result = allocate(shape, reduce(torch.promote_types, {each.dtype for each in loaded}))
+        torch.cat(loaded, 1, out=result.unflatten(0, (groups, -1)))
+        return result
 
     shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
     origin = ", ".join(dict.fromkeys(part.origin for part in parts))

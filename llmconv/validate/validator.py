@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from llmconv.convert.plan import Name, Plan
+from llmconv.emulation.files import ArtifactFiles
 from llmconv.errors import ArtifactError
 from llmconv.numerics import disable_tf32
 from llmconv.policies.binding import Source
 from llmconv.report import Finding, Report, current_time
+from llmconv.source.page_cache import evict_while_checking
 from llmconv.text.example import build_example
 from llmconv.text.overrides import predict_override
 from llmconv.transformers_compat import require_model_names
@@ -54,8 +56,8 @@ def validate(
     `earlier` has the results of the previous attempt, which a check after a repair can reuse.
     """
     results = CheckResults()
-    with _run_as_check(results):
-        _run_checks(tested, check_options, earlier, results)
+    with _run_as_check(results), _open_files(tested) as files:
+        _run_checks(tested, files, check_options, earlier, results)
     results.findings += other_findings
     return assemble_report(tested.source, tested.plan, results), results.measures
 
@@ -63,8 +65,8 @@ def validate(
 def check_files(tested: ArtifactUnderTest, check_options: CheckOptions) -> list[Finding]:
     """Runs only the checks that need no forward pass, and returns their findings."""
     results = CheckResults()
-    with _run_as_check(results):
-        _run_static_checks(tested, check_options, None, results)
+    with _run_as_check(results), _open_files(tested) as files:
+        _run_static_checks(tested, files, check_options, None, results)
     return results.findings
 
 
@@ -78,18 +80,30 @@ def _run_as_check(results: CheckResults) -> Iterator[None]:
             results.findings.append(rules.finding(error.code, "error", "structure", error.message))
 
 
+@contextmanager
+def _open_files(tested: ArtifactUnderTest) -> Iterator[ArtifactFiles]:
+    """Yields the artifact's files. If memory is tight, finished tensors are evicted from the page cache."""
+    require_model_names()
+    files = tested.open_files()
+    with evict_while_checking(tested.source.checkpoint, files):
+        yield files
+
+
 def _run_static_checks(
-    tested: ArtifactUnderTest, check_options: CheckOptions, earlier: "EarlierWork | None", results: CheckResults
+    tested: ArtifactUnderTest,
+    files: ArtifactFiles,
+    check_options: CheckOptions,
+    earlier: "EarlierWork | None",
+    results: CheckResults,
 ) -> tuple[ModelCheck, set[Name]]:
     """Runs the checks that need no forward pass. Returns the model check and the names of the correct tensors."""
     # All this imports transformers' models, which takes seconds that `--check none` need not spend.
-    require_model_names()
     from llmconv.validate.emulated.check import EmulatedCheck
     from llmconv.validate.emulated.reuse import EarlierWork
     from llmconv.validate.huggingface.check import HuggingFaceCheck
     from llmconv.validate.static.contents import check_contents
 
-    earlier, files = earlier or EarlierWork(), tested.open_files()
+    earlier = earlier or EarlierWork()
     emulator = tested.target.emulator(files, get_check_device())
     check: ModelCheck
     if emulator is None:
@@ -102,9 +116,13 @@ def _run_static_checks(
 
 
 def _run_checks(
-    tested: ArtifactUnderTest, check_options: CheckOptions, earlier: "EarlierWork | None", results: CheckResults
+    tested: ArtifactUnderTest,
+    files: ArtifactFiles,
+    check_options: CheckOptions,
+    earlier: "EarlierWork | None",
+    results: CheckResults,
 ) -> None:
-    check, correct_tensors = _run_static_checks(tested, check_options, earlier, results)
+    check, correct_tensors = _run_static_checks(tested, files, check_options, earlier, results)
     from llmconv.validate.external_quantized import LESS_LOSS_ADVICE, is_quantized_folder, judge_quantized_folder
     from llmconv.validate.static.contents import text_not_checked  # imported late: it loads transformers' models
 

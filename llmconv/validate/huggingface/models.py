@@ -1,6 +1,6 @@
 """Opens the models that the `hf` check compares. Each reads its weights from the files, one stage at a time."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,7 +16,7 @@ from llmconv.reference.adapting import register_lora_hooks
 from llmconv.reference.stepping import StreamedModel
 from llmconv.report import Finding
 from llmconv.source.pretrained import from_pretrained
-from llmconv.source.weights.tensors import SourceTensor, open_weights
+from llmconv.source.weights.tensors import open_weights
 from llmconv.validate.external_quantized import is_quantized_folder, open_decoded_folder
 from llmconv.validate.huggingface.quantized import QuantizedArtifact
 from llmconv.validate.quantization import DecodedSource
@@ -93,7 +93,9 @@ class LoadedArtifact:
                 tensors = {key: tensor for path in paths for key, tensor in open_weights(path).items()}
         dtypes = {name: tensor.dtype for name, tensor in loaded.state_dict().items()}
         config = loaded.config
-        return StreamedModel(config, tensors, partial(_read, tensors), config.dtype, dtypes=dtypes, **options)
+        return StreamedModel(
+            config, tensors, lambda key: self._files.read_stored(tensors[key]), config.dtype, dtypes=dtypes, **options
+        )
 
     def _open_unrounded(self, config: Any, **options: Any) -> StreamedModel:
         """Returns the artifact in fp32. A tensor that matches the plan is read from the plan, before rounding."""
@@ -101,11 +103,6 @@ class LoadedArtifact:
         tensors = self._files.index(None)
 
         def read(key: str) -> Tensor:
-            return planned[key].load(torch.float32) if key in planned else _read(tensors, key)
+            return planned[key].load(torch.float32) if key in planned else self._files.read_stored(tensors[key])
 
         return StreamedModel(config, tensors, read, **options)
-
-
-def _read(tensors: Mapping[str, SourceTensor], key: str) -> Tensor:
-    with as_artifact_error():
-        return tensors[key].read()

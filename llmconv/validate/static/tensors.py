@@ -16,6 +16,7 @@ from llmconv.numerics import share_torch_threads, short_dtype_name
 from llmconv.report import Finding, Place
 from llmconv.source.weights.tensors import all_finite
 from llmconv.system import progress
+from llmconv.system.buffers import reuse_buffers
 from llmconv.system.threads import Pool
 from llmconv.validate.measures import CheckResults
 from llmconv.validate.request import ArtifactUnderTest
@@ -92,7 +93,12 @@ def _find_matching(tested: ArtifactUnderTest, files: ArtifactFiles, outputs: lis
     matching: set[Name] = set()
     size = sum(output.size for output in outputs)
     threads = THREADS if size >= SMALL_BYTES * len(outputs) else 1
-    with progress.step("Comparing tensors", size) as advance, share_torch_threads(threads), Pool(threads) as pool:
+    with (
+        progress.step("Comparing tensors", size) as advance,
+        share_torch_threads(threads),
+        reuse_buffers(),
+        Pool(threads) as pool,
+    ):
         for batch, names in zip(batches, pool.map(compare, batches), strict=True):
             matching.update(names)
             advance(sum(output.size for output in batch))
@@ -157,7 +163,7 @@ def _find_header_mismatch(output: Output, files: ArtifactFiles, external: bool) 
 
 def _read_stored(output: Output, files: ArtifactFiles) -> Tensor:
     with as_artifact_error():
-        return files.index(output.name.rank)[output.name.key].read().to(output.dtype)
+        return files.read_stored(files.index(output.name.rank)[output.name.key]).to(output.dtype)
 
 
 def _view_as_integers(tensor: Tensor) -> Tensor:
