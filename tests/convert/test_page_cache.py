@@ -30,13 +30,13 @@ CONVERTERS = [llmconv.to_neuron, llmconv.to_deepspeed, llmconv.to_nxd, llmconv.t
 def crowd(monkeypatch):
     """Makes a tiny model count as too large for memory. Returns a list that records each evicted range."""
 
-    def start():
+    def start(available=1):
         dropped = []
 
         def advise(descriptor, offset, length, advice):
             dropped.append((Path(os.readlink(f"/proc/self/fd/{descriptor}")), offset, length))
 
-        monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=1))
+        monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=available))
         monkeypatch.setattr(os, "posix_fadvise", advise)
         monkeypatch.setattr(digests, "_CHUNK_BYTES", 4096)
         monkeypatch.setattr(sink, "BLOCK_BYTES", sink.PAGE_BYTES)
@@ -120,7 +120,7 @@ def test_an_artifact_that_will_be_checked_is_cached_if_it_fits(tiny_source, dire
 def test_no_tensor_is_dropped_ahead_of_the_hasher(tiny_source, crowd, monkeypatch):
     checkpoint, dropped, resume = opened(tiny_source("llama", num_hidden_layers=6)), crowd(), threading.Event()
     monkeypatch.setattr(digests.Hasher, "_hash", lambda *args: resume.wait())
-    with digests.hasher() as hasher, page_cache.evict_after_reading(checkpoint):
+    with digests.hasher() as hasher, page_cache.evict_while_writing(checkpoint, False):
         hasher.sha256(next(iter(checkpoint.tensors.values())).path)
         try:
             for key in checkpoint.tensors:
@@ -130,10 +130,24 @@ def test_no_tensor_is_dropped_ahead_of_the_hasher(tiny_source, crowd, monkeypatc
     assert not dropped
 
 
-def test_a_source_that_will_be_checked_stays_cached(tiny_source, crowd, direct_writes, tmp_path):
-    source, dropped = tiny_source("llama", num_hidden_layers=6), crowd()
+def test_a_source_that_fits_beside_its_artifact_stays_cached(tiny_source, crowd, direct_writes, tmp_path):
+    source = tiny_source("llama", num_hidden_layers=6)
+    dropped = crowd(available=3 * (source / "model.safetensors").stat().st_size)
     assert llmconv.to_neuron(source, tmp_path / "artifact", check="emulator").verdict == "pass"
     assert direct_writes and not dropped
+
+
+@pytest.mark.parametrize("converter", CONVERTERS)
+def test_each_pass_of_the_checks_drops_the_source_and_the_artifact(
+    converter, tiny_source, crowd, tmp_path, monkeypatch
+):
+    source, check = tiny_source("llama", num_hidden_layers=12), "auto" if converter is llmconv.to_hf else "emulator"
+    size, dropped = (source / "model.safetensors").stat().st_size, crowd()
+    monkeypatch.setattr(digests.Hasher, "has_yet_to_read", lambda *args: False)
+    assert converter(source, tmp_path / "artifact", check=check).verdict == "pass"
+    from_source = sum(length for path, _, length in dropped if path.is_relative_to(source))
+    from_artifact = sum(length for _, _, length in dropped) - from_source
+    assert from_source > 2.2 * size and from_artifact > 1.5 * size  # writing, comparing tensors, and running layers
 
 
 def test_a_tensor_is_dropped_only_after_it_is_hashed_and_later_ones_are_read(tiny_source, crowd):
@@ -141,7 +155,7 @@ def test_a_tensor_is_dropped_only_after_it_is_hashed_and_later_ones_are_read(tin
     keys = sorted(checkpoint.tensors, key=lambda key: checkpoint.tensors[key].layout.start)
     first, last = (checkpoint.tensors[keys[end]] for end in (0, -1))
     with digests.hasher() as hasher:
-        with page_cache.evict_after_reading(checkpoint):
+        with page_cache.evict_while_writing(checkpoint, False):
             checkpoint.read(keys[0])
             digest = hasher.sha256(first.path)
             with pytest.raises(futures.TimeoutError):  # it waits for the reader
