@@ -27,6 +27,7 @@ class Traits:
     mask_fill: float  # the score of a masked position; no runtime uses minus infinity
     half_scores: bool = True  # attention scores are stored at the artifact's dtype
     fixed_eps: bool = False  # the runtime hard-codes the norm epsilon and ignores the config
+    fixed_gelu: bool = False  # the runtime computes one form of GELU, whichever form the config asks for
     fixed_batch_size: int | None = None  # the only batch size that the runtime accepts, or None for any batch size
     shortest_prompt: int = 1  # the shortest prompt for which the runtime returns correct logits
     longest_prompt: int | None = None  # the longest prefill that can be checked; longer sequences use decode

@@ -157,16 +157,20 @@ class LoadedModel(CustomDecodingLoop, PreTrainedModel, GenerationMixin):
                 chosen = processed.softmax(-1).multinomial(1)[:, 0] if config.do_sample else processed.argmax(-1)
                 chosen = backend.agree(chosen)
                 # A finished sequence is fed its chosen token, because the pad token may be outside the vocabulary.
-                if total < length:
-                    get_logits = start_step(partial(step, chosen[:, None], total))
+                next_step = partial(step, chosen[:, None], total)
+                is_first = total == prompt_length + 1  # its next step may capture a graph, so stream the token first
+                if total < length and not is_first:
+                    get_logits = start_step(next_step)
                 tokens = chosen if pad is None else torch.where(finished, pad, chosen)
                 input_ids = torch.cat([input_ids, tokens[:, None]], 1)
                 if streamer is not None:
                     streamer.put(tokens.cpu())
                 finished = backend.agree(finished | stopping_criteria(input_ids, scores))
                 advance(1)
-                if finished.all():
+                if total == length or finished.all():
                     break
+                if is_first:
+                    get_logits = start_step(next_step)
         if streamer is not None:
             streamer.end()
         if config.return_dict_in_generate:

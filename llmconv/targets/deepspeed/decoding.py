@@ -57,7 +57,7 @@ class GraphEngine(KernelEngine):
         """Compiles the Triton kernels by running them once, and returns whether that worked."""
         spec, zeros = self.spec, partial(torch.zeros, dtype=self._dtype, device=self.device)
         try:
-            with progress.step("Building the decoding kernels"):
+            with progress.step("Building the decoding kernels"), self._disable_autocast():
                 # These modules import Triton.
                 from llmconv.targets.deepspeed.decode_attention import DecodeAttention
                 from llmconv.targets.deepspeed.decode_layers import GatedRmsLayers

@@ -46,6 +46,7 @@ class DeepSpeedEmulator(Emulator):
             hardware="DeepSpeed's kernels on a GPU",
             rounding=Rounding(cast, cast, cast, cast),
             mask_fill=MASK_FILL,
+            fixed_gelu=True,
             boundaries=tuple(list_doubling_sizes(FIRST_SOFTMAX_BOUNDARY, length)),
             repairs=frozenset({CENTER_KEYS}),  # the logits are fp32, so centering `lm_head` gains nothing
         )

@@ -115,7 +115,8 @@ class KernelEngine:
         )
         # After prefill, feed one token at a time: the kernels treat several tokens as a new prompt.
         pieces = ids.split(1 if self._cached else new, 1)
-        with torch.cuda.device(self.device.index if self.device.type == "cuda" else -1):  # -1 selects no GPU
+        gpu = self.device.index if self.device.type == "cuda" else -1  # -1 selects no GPU
+        with torch.cuda.device(gpu), self._disable_autocast():
             if not self._cached:
                 with self._group.together(), _report_out_of_memory(shortage):
                     self._prepare_prefill(mask, new)
@@ -128,6 +129,10 @@ class KernelEngine:
                     for part in pieces
                 ]
                 return parts[-1] if last_only or len(parts) == 1 else torch.cat(parts, 1)
+
+    def _disable_autocast(self) -> torch.autocast:
+        """Turns off a caller's autocast. The kernels would misread the result of a matmul in any other dtype."""
+        return torch.autocast(self.device.type, enabled=False)
 
     def _prepare_prefill(self, mask: Tensor, prompt: int) -> None:
         self._batch_size, self._padded = len(mask), not mask.all()

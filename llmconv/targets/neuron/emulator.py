@@ -44,6 +44,7 @@ class NeuronEmulator(DecoderEmulator):
             mask_fill=-65536.0 if self.gptj else -30000.0,  # gptj/hlo.py, layers/attention.py
             half_scores=not self.gptj,
             fixed_eps=self.spec.norm == "layer",
+            fixed_gelu=True,
             fixed_batch_size=options.batch_size,
             longest_prompt=LONGEST_PROMPT,
             prompt_logits=False,

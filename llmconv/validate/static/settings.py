@@ -37,9 +37,10 @@ ROPE_FIELDS_HINT = "The runtime library reads transformers 4's RoPE fields, neve
 def allowed_substitution(wanted: Spec, emulator: Emulator) -> Substitution:
     """Returns the allowed approximations that the runtime makes on this model: another GELU, or a fixed epsilon."""
     actual = emulator.spec
+    activations = (wanted.activation, actual.activation) if emulator.traits.fixed_gelu else None
     return Substitution(
-        tanh_gelu=(wanted.activation, actual.activation) == ("gelu_erf", "gelu_tanh"),
-        exact_gelu=(wanted.activation, actual.activation) == ("gelu_tanh", "gelu_erf"),
+        tanh_gelu=activations == ("gelu_erf", "gelu_tanh"),
+        exact_gelu=activations == ("gelu_tanh", "gelu_erf"),
         eps=actual.eps if emulator.traits.fixed_eps and actual.eps != wanted.eps else None,
     )
 

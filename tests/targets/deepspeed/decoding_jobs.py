@@ -73,6 +73,9 @@ def decode_on_cpu(rendezvous, artifacts, runs, turns):
     results = {"logits": {name: [teacher_forced(engine, run) for run in runs] for name, engine in engines.items()}}
     results["uses_graphs"] = {name: engine.uses_graphs for name, engine in engines.items()}
 
+    with torch.autocast("cpu", torch.float16):
+        results["autocast"] = teacher_forced(engine_for(artifacts["gated-gelu"]), runs[-1])
+
     results["turns"] = []
     for name, run in turns:
         before = Capturer.captures

@@ -67,7 +67,10 @@ def test_graph_decoding(artifacts, results, subtests):
         with subtests.test("computes the source", case=name):
             assert results["uses_graphs"][name]
             for logits, played in zip(results["logits"][name], RUNS, strict=True):
-                assert error(logits, artifacts[name], played) < 1e-4
+                assert error(logits, artifacts[name], played) < 1e-5  # the other form of GELU gives 1e-4
+
+    with subtests.test("a caller's autocast changes nothing"):
+        assert error(results["autocast"], artifacts["gated-gelu"], RUNS[-1]) < 1e-5
 
     with subtests.test("a graph is reused until the batch size changes or the workspace moves, and few are kept"):
         logits, captures, kept = zip(*results["turns"], strict=True)

@@ -140,6 +140,14 @@ def test_running_a_step_ahead_changes_no_token(tmp_path, monkeypatch, case, grap
         assert torch.stack(streamed[1:], 1).tolist() == [sequence[9:] for sequence in wanted]
 
 
+@pytest.mark.parametrize("family", ["llama", "gptj"])
+def test_a_callers_autocast_changes_no_logit(tmp_path, monkeypatch, family):
+    artifact, runs = models.converted(tmp_path, family, dtype="bf16", **WIDE), [run(12, (0, 3), 4)]
+    with torch.autocast("cuda", torch.float16):
+        found = decoded(engine_for(artifact, monkeypatch, True), runs)
+    assert torch.equal(found, decoded(engine_for(artifact, monkeypatch, True), runs))
+
+
 def test_a_slow_step_or_a_slow_caller_changes_no_logit(tmp_path):
     """Each stream must wait for the other, and must not reuse memory that the other still reads."""
     model = llmconv.load(models.converted(tmp_path, "gpt2", dtype="f16", **WIDE))

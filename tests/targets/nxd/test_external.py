@@ -104,3 +104,14 @@ def test_llmconv_s_own_rewrites_are_replayed_without_a_manifest(check, convert, 
     (folder / "llmconv.json").unlink()
     report = check(None, folder, source)
     assert report.verdict == "pass", messages(report)
+
+
+@pytest.mark.parametrize(("right", "wrong"), [("gelu_pytorch_tanh", "gelu"), ("gelu", "gelu_pytorch_tanh")])
+def test_the_wrong_form_of_gelu_is_no_allowed_approximation(right, wrong, check, convert, tiny_source, tmp_path):
+    source = tiny_source("llama", hidden_act=right)
+    folder = shutil.copytree(convert(source, "nxd").artifact, tmp_path / "external")
+    (folder / "llmconv.json").unlink()
+    assert check(None, folder, source).verdict != "fail"
+    for path in (folder / "config.json", folder / "neuron_config.json"):
+        path.write_text(path.read_text().replace(f'"{right}"', f'"{wrong}"'))
+    assert "setting-differs" in codes(check(None, folder, source))
