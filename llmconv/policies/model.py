@@ -116,9 +116,9 @@ def concat_rows(parts: Sequence[Lazy], groups: int = 1) -> Lazy:
 
     def load(dtype: torch.dtype) -> Tensor:
         loaded = [part.load(dtype).unflatten(0, (groups, -1)) for part in parts]
-        result = allocate(shape, reduce(torch.promote_types, {each.dtype for each in loaded}))
-        torch.cat(loaded, 1, out=result.unflatten(0, (groups, -1)))
-        return result
+        joined_shape = (groups, sum(each.shape[1] for each in loaded), *loaded[0].shape[2:])
+        result = allocate(joined_shape, reduce(torch.promote_types, {each.dtype for each in loaded}))
+        return torch.cat(loaded, 1, out=result).flatten(0, 1)
 
     shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
     origin = ", ".join(dict.fromkeys(part.origin for part in parts))

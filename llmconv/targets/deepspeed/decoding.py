@@ -22,7 +22,6 @@ SWITCH = "LLMCONV_CUDA_GRAPHS"  # set to 0 to decode eagerly
 MOST_GRAPHS = 8  # for each model; the least recently used graph is dropped
 
 Attend = Callable[[int, Tensor], Tensor]  # takes a layer's index and its QKV, and returns the attention context
-RunLayers = Callable[[Tensor, Attend], Tensor]  # takes the first layer's input, and returns the last layer's output
 
 
 @dataclass(frozen=True)
@@ -66,10 +65,9 @@ class GraphEngine(KernelEngine):
                 keys, values = zeros(2, 1, spec.heads, 1, spec.head_dim)
                 self._attention.use([(keys, values)] * spec.layers)
                 self._attention(0, zeros(1, 1, spec.qkv_width), zeros(1, dtype=torch.long))
-                self._run_layers: RunLayers = self._run_deepspeed_layers
-                if spec.norm == "rms":
-                    self._run_layers = GatedRmsLayers(spec, self._layers, self.device)
-                    self._run_layers(zeros(1, 1, spec.hidden), lambda *_: zeros(1, 1, spec.attention_width))
+                self._rms_layers = GatedRmsLayers(spec, self._layers, self.device) if spec.norm == "rms" else None
+                if self._rms_layers:
+                    self._rms_layers(zeros(1, 1, spec.hidden), lambda *_: zeros(1, 1, spec.attention_width))
                 self._capture = Capturer()
         except Exception as error:  # Triton, its C compiler and ptxas share no exception class
             warnings.warn(
@@ -139,7 +137,8 @@ class GraphEngine(KernelEngine):
     def _decode(self, ids: Tensor, padding: Tensor) -> Tensor:
         """Returns the logits of one decode step."""
         hidden = self._embed(ids, lambda: (self._attention.position - padding).clamp(min=0)[:, None])
-        return self._compute_logits(self._run_layers(hidden, partial(self._attention, padding=padding)))
+        run_layers = self._rms_layers or self._run_deepspeed_layers
+        return self._compute_logits(run_layers(hidden, partial(self._attention, padding=padding)))
 
     def _run_deepspeed_layers(self, hidden: Tensor, attend: Attend) -> Tensor:
         """Runs DeepSpeed's layers for one decode step, with their attention temporarily replaced by `attend`."""

@@ -102,7 +102,7 @@ def test_the_triton_kernels_compute_what_deepspeeds_kernels_do(tmp_path, monkeyp
     from deepspeed.ops.transformer.inference.op_binding.base import BaseOp
 
     engine = engine_for(models.converted(tmp_path, family, dtype=dtype, hidden_size=hidden), monkeypatch, True)
-    ours, theirs, config = engine._run_layers, BaseOp.inference_module, engine._layers[0].config
+    ours, theirs, config = engine._rms_layers, BaseOp.inference_module, engine._layers[0].config
     torch.manual_seed(0)
     residual, update, weight = 2 * torch.randn(3, 50, 1, hidden, device="cuda", dtype=engine._dtype)
     weight, eps = weight[0, 0], engine.spec.eps
