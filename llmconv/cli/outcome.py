@@ -29,8 +29,8 @@ ENVIRONMENT = {
     "HF_DEACTIVATE_ASYNC_LOAD": "1",  # the checks load no values, so the loader's threads would only fight for the GIL
 }
 # For the three generations; Python's defaults are 700, 10 and 10. Imports and plans allocate millions of objects that
-# are not garbage, and a full collection visits them all.
-COLLECTION_THRESHOLDS = (20_000, 10, 10)
+# are not garbage, and collecting an older generation visits them all again.
+COLLECTION_THRESHOLDS = (20_000, 200, 10)
 
 
 class Interrupted(LlmconvError):

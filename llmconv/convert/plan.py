@@ -18,7 +18,7 @@ from llmconv.source.weights.tensors import all_finite, is_open_bound
 from llmconv.system.buffers import allocate
 from llmconv.text.versions import TextReader
 
-STRIP_COLUMNS = 128  # the number of columns that are transposed at a time
+STRIP_COLUMNS, STRIP_ELEMENTS = 128, 2**16  # the fewest columns, and the fewest elements, to transpose at a time
 SMALL_BYTES = 2**17  # a smaller tensor costs more in Python than in copying, so threads and tiling would slow it down
 BATCH_OUTPUTS, BATCH_BYTES = 8, 8 * 2**20  # the limits of a batch; a larger output is a batch by itself
 
@@ -29,8 +29,9 @@ def _copy_contiguous(tensor: Tensor, dtype: torch.dtype) -> Tensor:
         return result.copy_(tensor)
     # Rows that are a power of two apart compete for the same CPU cache lines. Copying through a padded buffer is
     # several times faster.
-    strip = torch.empty(STRIP_COLUMNS, len(tensor) + 32, dtype=dtype)[:, : len(tensor)]
-    for source, target in zip(tensor.T.split(STRIP_COLUMNS), result.split(STRIP_COLUMNS, 1), strict=True):
+    columns = max(STRIP_COLUMNS, STRIP_ELEMENTS // len(tensor))
+    strip = torch.empty(columns, len(tensor) + 32, dtype=dtype)[:, : len(tensor)]
+    for source, target in zip(tensor.T.split(columns), result.split(columns, 1), strict=True):
         target.copy_(strip[: len(source)].copy_(source).T)
     return result
 

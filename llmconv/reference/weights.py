@@ -62,9 +62,8 @@ class StoredWeights:
         if pattern is None:
             return read(key) if expert is None else read(key)[expert]
         if expert is not None and len(stored) > len(groups := self._group_by_pattern(name)):  # one key per expert
-            stored = [group[expert] for group in groups]
-            return self._conversions.convert_tensors(name, self._first_names[name], stored, read)[0].contiguous()
-        with nullcontext() if expert is None else KeepViews():  # transposing a stack would copy every expert
+            stored, expert = [group[expert] for group in groups], 0
+        with nullcontext() if expert is None else KeepViews():  # stacking or transposing would copy the experts
             value = self._conversions.convert_tensors(name, self._first_names[name], stored, read)
         return value if expert is None else value[expert].contiguous()
 

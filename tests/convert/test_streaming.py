@@ -48,3 +48,12 @@ def test_a_tensor_that_is_not_as_planned_stops_the_writer(tmp_path, disk):
     file = WeightFile("model.safetensors", "safetensors", [output("w", torch.zeros(2, 3), (3, 2))])
     with pytest.raises(ValueError, match=r"\(2, 3\).*\(3, 2\)"):
         streaming.write_one(file, Sink(tmp_path / file.path, disk), lambda size: None)
+
+
+@pytest.mark.parametrize("shape", [(96, 1500), (1500, 96), (700, 300), (1, 70_000)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_large_transposed_matrix_is_copied_whole(shape, dtype):
+    matrix = torch.randn(shape[::-1], generator=torch.Generator().manual_seed(0)).bfloat16()
+    lazy = Lazy.stored("key", tuple(matrix.shape), matrix.dtype, lambda: matrix).transposed()
+    loaded = Output(Name("key"), Place(stage="head"), lazy, dtype).load()
+    assert loaded.is_contiguous() and torch.equal(loaded, matrix.T.to(dtype))

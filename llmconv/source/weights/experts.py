@@ -19,10 +19,13 @@ _STACKED_EXPERTS_KEY = re.compile(r"experts\.(gate_up|up|down)_proj$")
 
 
 class KeepViews(TorchFunctionMode):
-    """Makes `contiguous` and `clone` return their input, so that each result stays a view of the stored tensor."""
+    """Makes `contiguous`, `clone` and a `stack` of one tensor return a view of their input instead of a copy."""
 
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        return args[0] if func in (Tensor.contiguous, Tensor.clone) else func(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        if func is torch.stack and len(args) == len(args[0]) == 1:
+            return args[0][0].unsqueeze(kwargs.get("dim", 0))
+        return args[0] if func in (Tensor.contiguous, Tensor.clone) else func(*args, **kwargs)
 
 
 def unstack_experts(tensors: Tensors, config: Any) -> tuple[Tensors, list[Finding]]:

@@ -28,7 +28,7 @@ from llmconv.targets.nxd.layout import DOWN, GATE_UP, add_layer_prefix, get_scal
 from llmconv.targets.nxd.loading import SHORTEST_PROMPT
 from llmconv.targets.nxd.quantization import can_quantize
 
-ELEMENTS_AT_A_TIME = 2**23
+ELEMENTS_AT_A_TIME = 2**24
 
 
 class NxdEmulator(DecoderEmulator):
@@ -157,12 +157,12 @@ class NxdEmulator(DecoderEmulator):
             ranks = range(self.options.tp_size)[first : first + ranks_at_a_time]
             rank_outputs = tokens.new_zeros(len(ranks), *tokens.shape)
             for expert, (routed, choice) in routes.items():
-                inputs = tokens[routed].expand(len(ranks), -1, -1)
+                inputs = tokens.index_select(0, routed)[None]  # the matmul broadcasts them to the ranks
                 gate, up = _multiply(inputs, *_read_expert(weights, GATE_UP, expert, ranks), arithmetic).chunk(2, -1)
                 intermediate = arithmetic.round(self._activated(gate, arithmetic) * up)
                 update = _multiply(intermediate, *_read_expert(weights, DOWN, expert, ranks), arithmetic)
                 update = arithmetic.round(update * probabilities[routed, choice, None])
-                rank_outputs[:, routed] = arithmetic.round(rank_outputs[:, routed] + update)
+                rank_outputs.index_copy_(1, routed, arithmetic.round(rank_outputs.index_select(1, routed).add_(update)))
             total += rank_outputs.sum(0)
         return arithmetic.round(total)
 

@@ -140,7 +140,8 @@ def _pad_with_mean_rows(lm_head: Lazy, rank: int, shape: Shape) -> Lazy:
 class _SharedReads:
     """Caches a tensor so that it is read or computed once for all ranks.
 
-    The tensor stays cached until every rank has read it, or until a tensor of another stage is requested.
+    The tensor stays cached until every rank has read it, or until two other stages have been requested. One other
+    stage is not enough, because two threads overlap where a stage ends.
     The emulator reads one rank at a time, so the cache has a limit: it would otherwise keep every merged expert.
     """
 
@@ -148,20 +149,21 @@ class _SharedReads:
 
     def __init__(self, tp_size: int) -> None:
         self._tp_size, self._lock = tp_size, threading.Lock()
-        self._place: Place | None = None
-        self._cache: dict[tuple[object, torch.dtype], tuple[Tensor, int]] = {}
+        self._places: list[Place] = []  # the two that were requested last, with the latest at the end
+        self._cache: dict[tuple[object, torch.dtype], tuple[Tensor, int, Place]] = {}
 
     def shared(self, lazy: Lazy, place: Place) -> Lazy:
         return lazy.with_load(partial(self._load, lazy.load, place))
 
     def _load(self, load: Callable[[torch.dtype], Tensor], place: Place, dtype: torch.dtype) -> Tensor:
         with self._lock:
-            if place is not self._place and place != self._place:
-                self._place, self._cache = place, {}
+            if place not in self._places[-1:]:
+                self._places = [*self._places[-1:], place]
+                self._cache = {key: entry for key, entry in self._cache.items() if entry[2] in self._places}
             cached = self._cache.pop((load, dtype), None)
-            tensor, reads_left = cached or (load(dtype), self._tp_size)
+            tensor, reads_left = cached[:2] if cached else (load(dtype), self._tp_size)
             if reads_left > 1:
-                self._cache[load, dtype] = tensor, reads_left - 1
+                self._cache[load, dtype] = tensor, reads_left - 1, place
             if len(self._cache) > self.MAX_TENSORS:
                 del self._cache[next(iter(self._cache))]  # the oldest
             return tensor

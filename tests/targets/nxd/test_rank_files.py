@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import weakref
 from pathlib import Path
 
 import pytest
@@ -11,8 +12,11 @@ from safetensors.torch import load_file
 
 import llmconv
 from llmconv.convert import streaming
+from llmconv.policies.model import Lazy
 from llmconv.release.verify import verify
+from llmconv.report import Place
 from llmconv.source.checkpoint import Checkpoint
+from llmconv.targets.nxd.sharding import _SharedReads
 from tests import tiny
 from tests.converting import GOLDEN, edit, messages
 
@@ -108,3 +112,21 @@ def test_the_ranks_share_one_read_of_each_tensor(tiny_source, convert, monkeypat
     source = tiny_source("llama", vocab_size=72)
     convert(source, "nxd", 8, "bf16", check="none")
     assert sorted(reads) == sorted(load_file(source / "model.safetensors"))
+
+
+def test_a_shared_tensor_is_freed_when_two_threads_overlap_or_when_a_rank_never_reads_it():
+    reads, loaded = _SharedReads(tp_size=2), []
+
+    def share(place):
+        def read():
+            tensor = torch.zeros(1)
+            loaded.append(weakref.ref(tensor))
+            return tensor
+
+        return reads.shared(Lazy.stored("key", (1,), torch.float32, read), place)
+
+    unfinished, mlp = (share(Place(stage=stage, layer=0)) for stage in ("attention", "mlp"))
+    head = share(Place(stage="head"))
+    for lazy in (unfinished, mlp, head, mlp, head):
+        lazy.load(torch.float32)
+    assert [reference() for reference in loaded] == [None, None, None]
