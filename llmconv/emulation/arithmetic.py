@@ -3,7 +3,7 @@
 On a CPU, this is 7 to 70 times faster than native fp16 or bf16.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 
 import torch
@@ -27,6 +27,11 @@ class Arithmetic:
     def __init__(self, dtype: torch.dtype, *, tf32: bool = False, watch: bool = False) -> None:
         self.dtype, self.tf32, self.watch = dtype, tf32, watch
         self.peak = 0.0  # with `watch`, the largest magnitude that was stored
+
+    @property
+    def batching_key(self) -> Hashable:
+        """Equal for two objects only if either can compute the other's tokens. With `watch`, each keeps its `peak`."""
+        return self if self.watch else (self.dtype, self.tf32)
 
     def round(self, values: Tensor) -> Tensor:
         """Returns `values` rounded to the dtype. With `watch`, also updates `peak`."""

@@ -96,7 +96,7 @@ class DecoderEmulator(Emulator):
             tokens = normed.flatten(0, 1)
             logits = self._linear(weights, "router", tokens, arithmetic)
             mixture = partial(self._mixture, weights, arithmetic=arithmetic)
-            update = call_batched((id(weights), arithmetic), mixture, tokens, logits).view_as(normed)
+            update = call_batched((id(weights), arithmetic.batching_key), mixture, tokens, logits).view_as(normed)
             margin = _compute_routing_margin(logits, spec.experts_per_token).view(normed.shape[:2])
         else:
             pre_activation = self._linear(weights, "gate" if spec.gated else "up", normed, arithmetic)

@@ -42,6 +42,8 @@ def run_together(functions: Iterable[Callable[[], Result]], max_tokens: float = 
 
     A paused function keeps its activations in memory. So once the paused calls have `max_tokens` tokens, the remaining
     functions wait until the paused functions have ended.
+
+    A function may itself call `run_together`. Its batched calls are then batched again with the other functions' calls.
     """
     results: dict[int, Result] = {}
 
@@ -61,11 +63,13 @@ def run_together(functions: Iterable[Callable[[], Result]], max_tokens: float = 
                     calls.append(call)
                     tokens += len(call.arguments[0])
             while calls:
-                calls = _resume(calls)
+                calls = _resume(calls, outer_scheduler)
     finally:
-        _thread.scheduler = outer_scheduler
-        for task in tasks:
-            task.throw()  # after an exception, this unwinds the functions that are still paused
+        try:
+            for task in tasks:
+                task.throw()  # after an exception, this unwinds the functions that are still paused
+        finally:
+            _thread.scheduler = outer_scheduler
     return [results[number] for number in range(len(tasks))]
 
 
@@ -121,19 +125,23 @@ def batch_calls(
         yield
 
 
-def _resume(calls: list[_Call]) -> list[_Call]:
+def _resume(calls: list[_Call], outer_scheduler: greenlet | None) -> list[_Call]:
     """Gives each caller its result, and returns the calls at which they pause next."""
     batches: dict[Hashable, list[_Call]] = defaultdict(list)
     for call in calls:
         batches[call.key].append(call)
     paused = (
-        call.caller.switch(rows) for batch in batches.values() for call, rows in zip(batch, _run(batch), strict=True)
+        call.caller.switch(rows)
+        for batch in batches.values()
+        for call, rows in zip(batch, _run(batch, outer_scheduler), strict=True)
     )
     return [call for call in paused if call]
 
 
-def _run(calls: list[_Call]) -> Iterable[Tensor]:
+def _run(calls: list[_Call], outer_scheduler: greenlet | None) -> Iterable[Tensor]:
     """Runs the calls as one, and returns each call's rows of the result."""
     columns = zip(*(call.arguments for call in calls), strict=True)
-    result = calls[0].function(*(torch.cat(column) for column in columns))
+    _thread.scheduler = outer_scheduler
+    result = call_batched(calls[0].key, calls[0].function, *(torch.cat(column) for column in columns))
+    _thread.scheduler = getcurrent()
     return result.split([len(call.arguments[0]) for call in calls])

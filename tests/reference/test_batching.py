@@ -8,6 +8,7 @@ import torch
 import transformers
 
 import llmconv
+from llmconv.emulation.arithmetic import Arithmetic
 from llmconv.policies import MODEL_TYPES
 from llmconv.reference import batching, model
 from llmconv.reference.batching import call_batched, run_together
@@ -53,7 +54,27 @@ def test_functions_wait_while_enough_tokens_are_paused():
     assert batch_sizes == [batching.MAX_TOKENS] * 4 + [batching.MAX_TOKENS // 2] * 2
 
 
-def test_an_exception_unwinds_the_paused_functions():
+def test_nested_groups_share_their_calls():
+    batch_sizes = []
+
+    def scale(factor, rows):
+        batch_sizes.append(len(rows))
+        return call_batched("inside a batched function", torch.mul, rows, torch.full_like(rows, factor))
+
+    def run(value, *factors):
+        rows = torch.tensor([value])
+        for factor in factors:
+            rows = call_batched(factor, partial(scale, factor), rows)
+        return int(rows)
+
+    first = partial(run_together, [partial(run, 1, 10, 7), partial(run, 2, 10)])
+    second = partial(run_together, [partial(run, 3, 10, 7, 2)])
+    assert run_together([first, second, partial(run, 4, 10)]) == [[70, 20], [420], 40]
+    assert batch_sizes == [4, 2, 1]
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_an_exception_unwinds_the_paused_functions(nested):
     unwound = []
 
     def wait():
@@ -63,8 +84,9 @@ def test_an_exception_unwinds_the_paused_functions():
             unwound.append(True)
 
     with pytest.raises(ZeroDivisionError):
-        run_together([wait, lambda: 1 / 0])
+        run_together([partial(run_together, [wait]) if nested else wait, lambda: 1 / 0])
     assert unwound == [True]
+    assert batching._thread.scheduler is None
     assert call_batched("key", torch.neg, torch.ones(1)) == -1
 
 
@@ -131,7 +153,9 @@ def test_a_pass_keeps_its_mode_and_substitutions_to_itself(
 
 
 @pytest.mark.parametrize("target", ["nxd", "neuron"])
-def test_more_prompts_do_not_read_the_experts_more_often(target, every_matrix_is_large, monkeypatch, tmp_path):
+def test_an_artifacts_expert_is_read_three_times_with_any_number_of_prompts(
+    target, every_matrix_is_large, monkeypatch, tmp_path
+):
     source, reads, read = sources.save(tmp_path / "source", "like_llama_3", "mixtral"), Counter(), StoredTensor.read
 
     def count(stored):
@@ -146,4 +170,13 @@ def test_more_prompts_do_not_read_the_experts_more_often(target, every_matrix_is
         report = convert(source, tmp_path / str(number), tp=2, dtype="bf16", check="emulator", prompts=prompts)
         assert report.verdict == "pass"
         most.append(max(reads.values()))
+        # By the structure check, the fp32 parity check, and the two 16-bit passes together.
+        assert max(count for (path, _), count in reads.items() if source not in path.parents) == 3
     assert 0 < most[1] <= most[0]
+
+
+def test_a_pass_that_records_its_peak_shares_no_expert_call():
+    plain, watched = Arithmetic(torch.float16), Arithmetic(torch.float16, watch=True)
+    assert plain.batching_key == Arithmetic(torch.float16).batching_key
+    others = Arithmetic(torch.float32), watched, Arithmetic(torch.float16, watch=True)
+    assert len({each.batching_key for each in (plain, *others)}) == 4

@@ -78,7 +78,8 @@ class LayerwiseComparison:
         measures = replace(self.measures, unloadable=[*self.measures.unloadable], kl=KlAccumulator())
         self.earlier.below_head = self.states, measures
         with progress.step("Checking lm_head"), self._loading(HEAD):
-            HeadCheck(self._check, self.rounding, self.states, self.measures, self.earlier).run()
+            is_rewritten = None in self.rewritten_layers  # None stands for the non-layer weights
+            HeadCheck(self._check, self.rounding, self.states, self.measures, self.earlier).run(is_rewritten)
         return self.measures
 
     def _check_embedding_and_layers(self, probes: list[Probe], end_to_end: bool) -> None:
@@ -176,10 +177,15 @@ class LayerwiseComparison:
             state.source, state.approximated = source, approximated
         with_noise = references[0].attention_noise is not None
 
+        # The parity check sees the largest values itself, unless it ran on a sample or on unquantized weights.
+        arithmetic, scores = self.emulator.arithmetic(), ScoreRange()
+        arithmetic.watch = sample is not None or self.emulator.options.quantize is not None
         with self._loading(Place(stage="attention", layer=index)):
-            measures, weights = self._measure(index, references)
-            scores, peak = self._run_artifact_layer(index, weights, passing, references)
-            del weights, references
+            measures = self._measure(
+                index, references, partial(self._run_artifact_layer, index, passing, references, arithmetic, scores)
+            )
+            del references
+            peak = arithmetic.peak
             if sample:
                 self.measures.sampled = True
                 measures.include(scores, peak)
@@ -247,10 +253,12 @@ class LayerwiseComparison:
                 for probe, hidden in inputs
             )
 
-    def _measure(self, index: int, references: list[ReferenceResult]) -> tuple[LayerMeasures, Any]:
-        """Runs a layer's fp32 parity and fp16/bf16 error checks.
+    def _measure(
+        self, index: int, references: list[ReferenceResult], advance: Callable[[Any], None] = lambda weights: None
+    ) -> LayerMeasures:
+        """Runs a layer's fp32 parity and fp16/bf16 error checks, and returns the measurements.
 
-        Returns the measurements and the artifact's weights.
+        It also calls `advance` with the artifact's weights, so that they are read once for both.
         """
         weights = self.unrounded.load_layer(index)
         measures = self.measures.layers[index] = self._check.logic(index, weights, references)
@@ -261,13 +269,19 @@ class LayerwiseComparison:
             del weights
             weights = self.emulator.load_layer(index)
         if not is_quantized:
-            measures.half_ratio = self._check.half_ratio(index, weights, references)
-        elif first.unquantized is not None:
+            passes: list[Callable[[], float | None]] = [
+                partial(self._check.half_ratio, index, weights, references),
+                partial(advance, weights),
+            ]
+            measures.half_ratio, _ = run_together(passes)
+            return measures
+        if first.unquantized is not None:
             errors = self._check.measure_quantization_error(
                 index, weights, first.probe, first.hidden, first.unquantized
             )
             self.measures.quantization_errors[index] = [errors]
-        return measures, weights
+        advance(weights)
+        return measures
 
     def _needs_all_tokens(self, layer: LayerMeasures, checked: list[ProbeState]) -> bool:
         """Returns whether the layer must be checked on all tokens, because a value is near a limit or not finite."""
@@ -276,14 +290,16 @@ class LayerwiseComparison:
         return any(s.artifact is None or not s.artifact[s.probe.mask].isfinite().all() for s in checked)
 
     def _run_artifact_layer(
-        self, index: int, weights: Any, passing: list[ProbeState], references: list[ReferenceResult]
-    ) -> tuple[ScoreRange, float]:
-        """Runs the emulator's end-to-end hidden states through the layer, at the artifact's dtype.
-
-        Returns the range of the attention scores, and the largest other value.
-        """
-        arithmetic, scores, margins = self.emulator.arithmetic(), ScoreRange(), {}
-        arithmetic.watch, exact = True, Arithmetic(torch.float32)
+        self,
+        index: int,
+        passing: list[ProbeState],
+        references: list[ReferenceResult],
+        arithmetic: Arithmetic,
+        scores: ScoreRange,
+        weights: Any,
+    ) -> None:
+        """Runs the emulator's end-to-end hidden states through the layer, and adds the attention scores to `scores`."""
+        exact, margins = Arithmetic(torch.float32), {}
 
         def advance(state: ProbeState) -> None:
             if state.decoded is not None:
@@ -308,7 +324,6 @@ class LayerwiseComparison:
             if state.probe in margins:
                 ties = find_router_ties(margins[state.probe], arithmetic.dtype, drift)
                 state.ties = ties if state.ties is None else state.ties | ties
-        return scores, arithmetic.peak
 
     def _note_non_finite(self, place: Place) -> None:
         if any(s.artifact is not None and not s.artifact[s.probe.mask].isfinite().all() for s in self.states):

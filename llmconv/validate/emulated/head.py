@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from llmconv.emulation.arithmetic import Arithmetic
+from llmconv.emulation.emulator import Weights
 from llmconv.reference.modes import add_jitter
 from llmconv.reference.rounding import Rounding
 from llmconv.report import Place
@@ -34,16 +35,21 @@ class HeadCheck:
     measures: Measures
     earlier: EarlierWork
 
-    def run(self) -> None:
-        """Runs the two checks one after the other, because each loads a copy of the artifact's lm_head."""
+    def run(self, is_rewritten: bool) -> None:
+        """Runs the two checks. If lm_head `is_rewritten`, each check loads a copy, so they run one after the other."""
         tokens_per_chunk = max(1, LOGITS_AT_A_TIME // self.sides.emulator.spec.vocab)
-        for check in (self._check_precision, self._check_parity):
-            with self.sides.reference.head() as source_head:
-                check(source_head, tokens_per_chunk)
+        non_layer = self.sides.emulator.load_non_layer("head")
+        with self.sides.reference.head() as source_head:
+            self._check_precision(source_head, non_layer, tokens_per_chunk)
+        del source_head  # unmaps the matrix, which a rewrite maps again
+        if is_rewritten:
+            del non_layer
+            non_layer = self.sides.unrounded.load_non_layer("head")
+        with self.sides.reference.head() as source_head:
+            self._check_parity(source_head, non_layer, tokens_per_chunk)
 
-    def _check_precision(self, source_head: Head, chunk: int) -> None:
+    def _check_precision(self, source_head: Head, non_layer: Weights, chunk: int) -> None:
         emulator, measures = self.sides.emulator, self.measures
-        non_layer = emulator.load_non_layer("head")
         approximation, offsets = KlAccumulator(), []
         for state in (state for state in self.states if state.end_to_end):
             probe = state.probe
@@ -72,13 +78,12 @@ class HeadCheck:
             approximation.include(state.probe, approximated, source, state.probe.positions[where])
         return source, apply_in_blocks(logit_offset, source), approximation
 
-    def _check_parity(self, source_head: Head, chunk: int) -> None:
+    def _check_parity(self, source_head: Head, non_layer: Weights, chunk: int) -> None:
         states = [state for state in self.states if state.probe.every_layer and not state.probe.emulator_only]
         tokens = torch.cat([state.source[state.probe.mask] for state in states])
         if self.measures.sampled:
             tokens = spread_by_norm(tokens, HEAD_SAMPLE)
         unrounded = self.sides.unrounded
-        non_layer = unrounded.load_non_layer("head")
 
         def compare(with_noise: bool) -> StageComparison:
             head = StageComparison(HEAD)
