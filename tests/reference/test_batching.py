@@ -159,7 +159,7 @@ def test_an_artifacts_expert_is_read_three_times_with_any_number_of_prompts(
     source, reads, read = sources.save(tmp_path / "source", "like_llama_3", "mixtral"), Counter(), StoredTensor.read
 
     def count(stored):
-        reads[stored.path, stored.layout.start] += "expert" in stored.key
+        reads[stored.path, stored.layout.start] += "expert" in (stored.key or stored.path.name)
         return read(stored)
 
     monkeypatch.setattr(StoredTensor, "read", count)
