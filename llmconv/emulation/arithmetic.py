@@ -30,7 +30,7 @@ class Arithmetic:
 
     @property
     def batching_key(self) -> Hashable:
-        """Equal for two objects only if either can compute the other's tokens. With `watch`, each keeps its `peak`."""
+        """The key under which passes share a call. With `watch` it is unique, so no other pass can raise `peak`."""
         return self if self.watch else (self.dtype, self.tf32)
 
     def round(self, values: Tensor) -> Tensor:

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -61,11 +60,14 @@ class StoredWeights:
         key, pattern = stored[0]
         if pattern is None:
             return read(key) if expert is None else read(key)[expert]
-        if expert is not None and len(stored) > len(groups := self._group_by_pattern(name)):  # one key per expert
+        if expert is None:
+            return self._conversions.convert_tensors(name, self._first_names[name], stored, read)
+        if len(stored) > len(groups := self._group_by_pattern(name)):  # one key per expert
             stored, expert = [group[expert] for group in groups], 0
-        with nullcontext() if expert is None else KeepViews():  # stacking or transposing would copy the experts
-            value = self._conversions.convert_tensors(name, self._first_names[name], stored, read)
-        return value if expert is None else value[expert].contiguous()
+        tensors = {key: read(key) for key, _ in stored}  # outside `KeepViews`, because a decoder needs its copies
+        with KeepViews():  # stacking or transposing would copy the experts
+            stack = self._conversions.convert_tensors(name, self._first_names[name], stored, tensors.__getitem__)
+        return stack[expert].contiguous()
 
     def is_identical(self, other: "StoredWeights", name: str) -> bool:
         """Returns whether both build a parameter by the same conversion, from tensors that have the same bits."""

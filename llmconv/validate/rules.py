@@ -261,7 +261,8 @@ def _judge_half_error(measures: Measures) -> Iterator[Finding]:
 
 def _warn_half_not_measured(measures: Measures) -> Iterator[Finding]:
     options = measures.options
-    layers = [index for index, layer in measures.layers.items() if layer.half_ratio is None]
+    unloadable = {place.layer for place, _ in measures.unloadable}  # these have an error that gives the real cause
+    layers = [index for index, layer in measures.layers.items() if layer.half_ratio is None and index not in unloadable]
     if layers and options.dtype != "f32" and measures.compares_half_error:
         more = f" and {len(layers) - 1} more" if len(layers) > 1 else ""
         message = (

@@ -50,7 +50,7 @@ def test_a_tensor_that_is_not_as_planned_stops_the_writer(tmp_path, disk):
         streaming.write_one(file, Sink(tmp_path / file.path, disk), lambda size: None)
 
 
-@pytest.mark.parametrize("shape", [(96, 1500), (1500, 96), (700, 300), (1, 70_000)])
+@pytest.mark.parametrize("shape", [(96, 1500), (1500, 96), (700, 300), (2, 70_000)])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_a_large_transposed_matrix_is_copied_whole(shape, dtype):
     matrix = torch.randn(shape[::-1], generator=torch.Generator().manual_seed(0)).bfloat16()

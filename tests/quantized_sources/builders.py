@@ -77,6 +77,21 @@ def pack(codes, bits):
     return sum(fields[:, index] << (bits * index) for index in range(32 // bits)).int()
 
 
+def save_as_gptq(source, parent, group=32):
+    """Returns a symmetric 4-bit GPTQ copy of a checkpoint."""
+    folder, stored = Path(shutil.copytree(source, parent / "gptq")), read_weights(source)
+    for key in [key for key in stored if re.search(r"layers\..*(_proj|w\d)\.weight$", key)]:
+        module, groups = key.removesuffix("weight"), stored.pop(key).float().T.unflatten(0, (-1, group))
+        scales = (groups.abs().amax(1) / 7).half()
+        codes = ((groups / scales[:, None]).round() + 8).flatten(0, 1)
+        stored[f"{module}qweight"], stored[f"{module}scales"] = pack(codes, 4), scales
+        stored[f"{module}qzeros"] = pack(torch.full(scales.T.shape, 7), 4).T  # the format stores the zero point minus 1
+        stored[f"{module}g_idx"] = (torch.arange(len(codes)) // group).int()
+    save_file({key: tensor.contiguous() for key, tensor in stored.items()}, folder / "model.safetensors")
+    settings = {"quant_method": "gptq", "bits": 4, "group_size": group, "sym": True, "desc_act": False}
+    return configure(folder, quantization_config=settings)
+
+
 def assert_same_weights(first, second):
     first, second = read_weights(first), read_weights(second)
     assert first.keys() == second.keys()

@@ -22,6 +22,7 @@ from tests.quantized_sources.builders import (
     read_config,
     read_weights,
     save_as_fp8,
+    save_as_gptq,
 )
 from tests.text.sources import build_byte_tokenizer
 
@@ -40,6 +41,14 @@ def test_experts(convert, tmp_path, stacked):
     report = assert_converts_as_its_float_copy(convert, tmp_path / "moe", tmp_path)
     assert ("experts-unfused" in codes(report)) == stacked
     assert convert(tmp_path / "fp8", "nxd", 2, length=32).verdict == "pass"
+
+
+@pytest.mark.parametrize("target", ("hf", "nxd"))
+def test_experts_with_packed_codes_are_read_one_at_a_time(convert, tmp_path, monkeypatch, target):
+    monkeypatch.setattr("llmconv.reference.stepping.MAX_WHOLE_STACK", 0)
+    source = save_as_gptq(tiny.save(tmp_path / "moe", "qwen3_moe", dtype=torch.float16, vocab_size=72), tmp_path)
+    report = convert(source, target, 2, "f16", 32)
+    assert report.verdict == "pass" and "source-dequantized" in codes(report)
 
 
 def test_a_shard_decodes_only_its_own_part(monkeypatch):

@@ -14,6 +14,7 @@ from llmconv.reference import batching, model
 from llmconv.reference.batching import call_batched, run_together
 from llmconv.reference.modes import HalfMode, ScoreJitter
 from llmconv.reference.rounding import Substitution
+from llmconv.reference.weights import StoredWeights
 from llmconv.source.weights.tensors import StoredTensor
 from llmconv.transformers_compat import convert_to_saved_tensors
 from tests import tiny
@@ -153,7 +154,7 @@ def test_a_pass_keeps_its_mode_and_substitutions_to_itself(
 
 
 @pytest.mark.parametrize("target", ["nxd", "neuron"])
-def test_an_artifacts_expert_is_read_three_times_with_any_number_of_prompts(
+def test_an_artifacts_expert_is_read_three_times_with_or_without_a_few_prompts(
     target, every_matrix_is_large, monkeypatch, tmp_path
 ):
     source, reads, read = sources.save(tmp_path / "source", "like_llama_3", "mixtral"), Counter(), StoredTensor.read
@@ -180,3 +181,11 @@ def test_a_pass_that_records_its_peak_shares_no_expert_call():
     assert plain.batching_key == Arithmetic(torch.float16).batching_key
     others = Arithmetic(torch.float32), watched, Arithmetic(torch.float16, watch=True)
     assert len({each.batching_key for each in (plain, *others)}) == 4
+
+
+def test_an_expert_that_is_stored_alone_is_not_copied():
+    built = tiny.build("qwen3_moe")
+    saved = convert_to_saved_tensors(built, built.state_dict())
+    down = StoredWeights(built, saved, saved.__getitem__).read("model.layers.0.mlp.experts.down_proj", expert=2)
+    assert torch.equal(down, built.model.layers[0].mlp.experts.down_proj[2])
+    assert down.data_ptr() == saved["model.layers.0.mlp.experts.2.down_proj.weight"].data_ptr()

@@ -254,11 +254,11 @@ class LayerwiseComparison:
             )
 
     def _measure(
-        self, index: int, references: list[ReferenceResult], advance: Callable[[Any], None] = lambda weights: None
+        self, index: int, references: list[ReferenceResult], run_end_to_end: Callable[[Any], None] = lambda _: None
     ) -> LayerMeasures:
         """Runs a layer's fp32 parity and fp16/bf16 error checks, and returns the measurements.
 
-        It also calls `advance` with the artifact's weights, so that they are read once for both.
+        It also calls `run_end_to_end` with the artifact's weights, so that the two 16-bit passes share their matmuls.
         """
         weights = self.unrounded.load_layer(index)
         measures = self.measures.layers[index] = self._check.logic(index, weights, references)
@@ -271,7 +271,7 @@ class LayerwiseComparison:
         if not is_quantized:
             passes: list[Callable[[], float | None]] = [
                 partial(self._check.half_ratio, index, weights, references),
-                partial(advance, weights),
+                partial(run_end_to_end, weights),
             ]
             measures.half_ratio, _ = run_together(passes)
             return measures
@@ -280,7 +280,7 @@ class LayerwiseComparison:
                 index, weights, first.probe, first.hidden, first.unquantized
             )
             self.measures.quantization_errors[index] = [errors]
-        advance(weights)
+        run_end_to_end(weights)
         return measures
 
     def _needs_all_tokens(self, layer: LayerMeasures, checked: list[ProbeState]) -> bool:
