@@ -139,7 +139,10 @@ def _resume(calls: list[_Call], outer_scheduler: greenlet | None) -> list[_Call]
 
 
 def _run(calls: list[_Call], outer_scheduler: greenlet | None) -> Iterable[Tensor]:
-    """Runs the calls as one, and returns each call's rows of the result."""
+    """Runs the calls as one, and returns each call's rows of the result.
+
+    Inside another `run_together`, the joined call goes to `outer_scheduler`, which may join it with more calls.
+    """
     columns = zip(*(call.arguments for call in calls), strict=True)
     _thread.scheduler = outer_scheduler
     result = call_batched(calls[0].key, calls[0].function, *(torch.cat(column) for column in columns))

@@ -258,7 +258,8 @@ class LayerwiseComparison:
     ) -> LayerMeasures:
         """Runs a layer's fp32 parity and fp16/bf16 error checks, and returns the measurements.
 
-        It also calls `run_end_to_end` with the artifact's weights, so that the two 16-bit passes share their matmuls.
+        It also calls `run_end_to_end` with the artifact's weights. Unless they are quantized, that pass shares its
+        matmuls with the fp16/bf16 error check.
         """
         weights = self.unrounded.load_layer(index)
         measures = self.measures.layers[index] = self._check.logic(index, weights, references)
